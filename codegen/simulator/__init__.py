@@ -1,0 +1,1 @@
+"""Runs emitted CUDA on the CPU."""

@@ -1,0 +1,114 @@
+"""Traces `scan` and `reduce` into folds, with their options turned into plain IR."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from scanfold.dsl import merges
+from scanfold.dsl.claims import Claim
+from scanfold.dsl.declarations import Declaration, FieldType, convert, flatten, regroup, variables
+from scanfold.dsl.errors import ArgumentError, spec_error
+from scanfold.dsl.functions import Axes, cast, resolve_axes, resolve_axis
+from scanfold.dsl.ir import Fold, Leader, Merge, Node, const, where
+from scanfold.dsl.values import as_value, current_scope
+
+
+class Facts(Protocol):
+    """What a proof tells the compiler."""
+
+    @property
+    def commutative(self) -> bool | None: ...
+
+    @property
+    def leader(self) -> Leader | None: ...
+
+
+Establish = Callable[[Claim], Facts]  # Raises unless the operator may be compiled.
+
+
+@dataclass(frozen=True)
+class _Setup:
+    merge: Merge
+    types: tuple[FieldType, ...]
+    elements: tuple[Node, ...]
+    initial: tuple[Node, ...]
+    anchored: bool  # Whether there is a state before the first element.
+
+
+def _set_up(operator: Declaration, establish: Establish, elements: object, initial: object) -> _Setup:
+    states = [operator.unpack(elements, "the elements have")]
+    if initial is not None:
+        states.append(operator.unpack(initial, "`initial` has"))
+    types = operator.types_for(*states)
+    facts = establish(operator.claim(types))
+    real_types = [node.dtype for node in flatten(variables("left", types))]
+    numbers = operator.identity_for(types) or (0,) * len(real_types)
+    identity = tuple(const(number, dtype) for number, dtype in zip(numbers, real_types, strict=True))
+    results = merges.guarded(operator.results(types))
+    merge = Merge(operator.name, results, identity, bool(facts.commutative), facts.leader)
+    nodes = [convert(state, types) for state in states]
+    for state in nodes:
+        if state != identity and (condition := operator.holds(regroup(state, types))) is not None:
+            current_scope().conditions.append((operator.name, condition))
+    if operator.identity is None or not merges.keeps_identity(merge):
+        merge = merges.with_presence(merge)
+        nodes = [(*state, const(operator.identity is None or state != identity, "bool")) for state in nodes]
+    start = nodes[1] if initial is not None else merge.identity
+    return _Setup(merge, types, nodes[0], start, operator.identity is not None or initial is not None)
+
+
+def _check_ends(operator: Declaration, setup: _Setup, axes: Sequence[str]) -> None:
+    for axis in axes:
+        if any(axis in node.axes for node in setup.initial):
+            raise spec_error(f"`initial` varies along `{axis}`", "It is the one state before that axis starts.")
+        if axis in current_scope().empty and not setup.anchored:
+            raise ArgumentError(f"the axis `{axis}` is empty, and `{operator.name}` has no identity to give for it")
+
+
+def reduce(operator: Declaration, establish: Establish, elements: object, over: Axes, initial: object) -> Any:
+    """Several axes are taken in row-major order."""
+    axes = resolve_axes(over)
+    setup = _set_up(operator, establish, elements, initial)
+    _check_ends(operator, setup, axes)
+    state = setup.elements
+    for axis in reversed(axes):
+        state = Fold(setup.merge, axis, state, setup.initial if axis == axes[0] else setup.merge.identity).states(
+            "final"
+        )
+    return operator.pack(regroup(state, setup.types))
+
+
+def scan(
+    operator: Declaration,
+    establish: Establish,
+    elements: object,
+    over: Axes,
+    initial: object,
+    reverse: bool,
+    exclusive: bool,
+    reset: object,
+    return_final: bool,
+) -> Any:
+    axis = resolve_axis(over)
+    setup = _set_up(operator, establish, elements, initial)
+    _check_ends(operator, replace(setup, anchored=setup.anchored or not return_final), [axis])
+    if exclusive and (not setup.anchored or (reset is not None and operator.identity is None)):
+        fix = "Give the operator an identity." if reset is not None else "Give it an identity, or pass `initial`."
+        raise spec_error(f"an exclusive scan needs a state to start from, and `{operator.name}` has none", fix)
+    fold = Fold(setup.merge, axis, setup.elements, setup.initial, bool(reverse))
+    states = fold.states("before" if exclusive else "after")
+    if reset is not None:
+        (flag,) = cast(as_value(reset), bool).nodes
+        start = (*setup.initial, const(False, "bool"))
+        fold = Fold(merges.with_resets(setup.merge), axis, (*setup.elements, flag), start, bool(reverse))
+        states = fold.states("after")
+        if exclusive:
+            pairs = zip(fold.merge.identity, fold.states("before"), strict=True)
+            states = tuple(where(flag, fresh, before) for fresh, before in pairs)
+    scanned, final = (operator.pack(regroup(nodes, setup.types)) for nodes in (states, fold.states("final")))
+    return (scanned, final) if return_final else scanned
+
+
+def merge_once(operator: Declaration, establish: Establish, left: object, right: object) -> Any:
+    setup = _set_up(operator, establish, right, left)
+    return operator.pack(regroup(setup.merge(setup.initial, setup.elements), setup.types))

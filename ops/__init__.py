@@ -1,0 +1,1 @@
+"""Ready-made operations, written in the public DSL alone."""

@@ -1,0 +1,1 @@
+"""Arguments, dispatch, memory, threads and the artifact cache."""

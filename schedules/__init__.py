@@ -1,0 +1,1 @@
+"""Plans, schedule spaces, the cost model, the tuner and its records."""
