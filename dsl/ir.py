@@ -37,7 +37,7 @@ class _Interned(type):
     def __call__(cls: type[_Made], *args: Any, **kwargs: Any) -> _Made:
         node = type.__call__(cls, *args, **kwargs)
         key = digest(cls.__name__, *(getattr(node, field.name) for field in fields(node)))
-        node.__dict__["digest"] = key
+        node.__dict__.update({"axes": frozenset(), "args": (), **node.__dict__, "digest": key})
         made: _Made = _Interned.table.setdefault(key, node)
         return made
 
@@ -47,8 +47,8 @@ class Node(metaclass=_Interned):
 
     digest: str
     dtype: str
-    axes: frozenset[str] = frozenset()
-    args: tuple[Node, ...] = ()
+    axes: frozenset[str]
+    args: tuple[Node, ...]
     line: Line | None = None  # Where the user first wrote it. No part of its identity.
 
     def __repr__(self) -> str:

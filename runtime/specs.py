@@ -1,0 +1,222 @@
+"""A kernel as the user declared it, and the problem that one call of it poses."""
+
+import inspect
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from operator import index
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanfold.dsl import dtypes
+from scanfold.dsl.errors import ArgumentError, Line, SpecError, spec_error
+from scanfold.dsl.ir import Array, Program
+from scanfold.dsl.programs import Structure, result_name, trace
+from scanfold.dsl.reference import Reference, reference_dtype
+from scanfold.dsl.signatures import Signature, parse
+from scanfold.dsl.values import Value
+from scanfold.runtime.arrays import Like, describe, normalized, to_numpy
+from scanfold.runtime.binding import Binding, bind
+
+MAX_PROGRAMS = 256  # How many traces of one kernel are remembered.
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One call, without its data.
+
+    arguments:  those of the program, by name and in order.
+    results:    each result that the program has, by its position in the signature.
+    """
+
+    program: Program
+    binding: Binding
+    arguments: dict[str, Like]
+    results: dict[int, Like]
+    device: str
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return self.binding.sizes
+
+    @property
+    def strides(self) -> dict[str, dict[str, int]]:
+        """By array name and axis, in elements."""
+        return self.binding.strides
+
+    def by_axes(self, array: Array, data: NDArray[Any]) -> NDArray[Any]:
+        """A view of an argument or a result, laid out as described, with one dimension for each of the array's axes."""
+        shape = [self.sizes[axis] for axis in array.axes]
+        strides = [self.strides[array.name][axis] * data.itemsize for axis in array.axes]
+        return np.lib.stride_tricks.as_strided(data.view(f"V{data.itemsize}"), shape, strides).view(data.dtype)
+
+    def evaluator(self, data: Mapping[str, Any]) -> Reference:
+        """The reference loop on these normalized arguments."""
+        views = {}
+        for array in self.binding.structure.arguments:
+            values, described = to_numpy(data[array.name]), self.arguments[array.name]
+            if described.device != "cpu":  # The copy from the device need not have kept the strides.
+                values = _laid_out(values, described)
+            views[array.name] = self.by_axes(array, values)
+        return Reference(self.sizes, views)
+
+    def reference(self, data: Mapping[str, Any]) -> list[NDArray[Any]]:
+        """Each result as the sequential loop gives it, in float64."""
+        evaluate, results = self.evaluator(data), {}
+        for position, described in self.results.items():
+            zeros = np.zeros(described.shape, reference_dtype(described.dtype))
+            results[result_name(position)] = _laid_out(zeros, described)
+        for store in self.program.stores:
+            view = self.by_axes(store.array, results[store.array.name])
+            (getattr(view, store.part) if store.part else view)[...] = evaluate(store.value, store.array.axes)
+        return list(results.values())
+
+
+def _laid_out(values: NDArray[Any], described: Like) -> NDArray[Any]:
+    """A copy with the described strides."""
+    low, high = (offset // dtypes.itemsize(described.dtype) for offset in described.byte_range())
+    strides = [stride * values.itemsize for stride in described.strides]
+    copy = np.ndarray(
+        values.shape, values.dtype, np.empty(high - low, values.dtype).view("u1"), -low * values.itemsize, strides
+    )
+    copy[...] = values
+    return copy
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    """See `sf.kernel` for the fields."""
+
+    name: str
+    function: Callable[..., object]
+    signature: str | Callable[..., str]
+    line: Line | None
+    constants: tuple[str, ...] = ()
+    axis: str | None = None
+    updates: str | None = None
+    _programs: dict[tuple[Structure, Hashable], Program] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def parameters(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def array_names(self) -> tuple[str, ...]:
+        """The parameters that the signature describes; all others are compile-time constants."""
+        fixed = (*self.constants, *(["axis"] if self.axis else []))
+        named = self.parameters.parameters.items()
+        return tuple(name for name, found in named if found.kind != found.KEYWORD_ONLY and name not in fixed)
+
+    def validate(self) -> None:
+        """Raises for the mistakes that show without arguments."""
+        found = self.parameters.parameters
+        if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in found.values()):
+            raise spec_error(f"`{self.name}` takes *args or **kwargs", "Name each parameter.", self.line)
+        for reserved in sorted({"out", "target", "schedule", "budget"} & set(found)):
+            raise spec_error(f"a kernel's methods take `{reserved}`, so its parameters cannot", "Rename it.", self.line)
+        for name in (*self.constants, *(["axis"] if self.axis else []), *([self.updates] if self.updates else [])):
+            if name not in found:
+                raise spec_error(f"`{self.name}` has no parameter `{name}`", "", self.line)
+        if isinstance(self.signature, str):
+            self._parse(self.signature)
+
+    def _parse(self, text: str) -> Signature:
+        try:
+            signature = parse(text)
+        except SpecError as error:
+            raise spec_error(str(error), 'A signature looks like "b t, t, () -> b t".', self.line) from None
+        if len(signature.arguments) != len(self.array_names):
+            problem = f"the signature {text!r} has {len(signature.arguments)} arguments, but `{self.name}` takes "
+            fix = "Describe each one; make a compile-time constant keyword-only."
+            raise spec_error(f"{problem}{len(self.array_names)}: {', '.join(self.array_names)}", fix, self.line)
+        return signature
+
+    def gather(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Every parameter's value by name, with the arrays normalized."""
+        try:
+            bound = self.parameters.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ArgumentError(f"{self.name}({', '.join(self.parameters.parameters)}): {error}") from None
+        bound.apply_defaults()
+        return {
+            name: normalized(name, value) if name in self.array_names and value is not None else value
+            for name, value in bound.arguments.items()
+        }
+
+    def call_function(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
+        """Calls the kernel's function, or another with its parameters."""
+        bound = inspect.BoundArguments(self.parameters, dict(values))  # type: ignore[arg-type]
+        return function(*bound.args, **bound.kwargs)
+
+    def signature_for(self, values: Mapping[str, Any]) -> Signature:
+        if isinstance(self.signature, str):
+            return self._parse(self.signature)
+        return self._parse(self.call_function(self.signature, {**values, **self._described(values)}))
+
+    def _described(self, values: Mapping[str, Any]) -> dict[str, Like | None]:
+        return {name: None if values[name] is None else describe(values[name]) for name in self.array_names}
+
+    def problem(self, values: Mapping[str, Any], outs: Mapping[int, Like] | None = None) -> Problem:
+        """For gathered values. `outs` describes the results that the caller provides, by position."""
+        described = self._described(values)
+        arguments = {name: item for name, item in described.items() if item is not None}
+        constants = {name: value for name, value in values.items() if name not in described}
+        for name, value in constants.items():
+            if getattr(value, "ndim", 0) or hasattr(value, "requires_grad"):
+                fix = "Arrays must be positional parameters, described in the signature."
+                raise ArgumentError(f"`{name}` is a compile-time constant of `{self.name}`, but got an array. {fix}")
+        signature = self.signature_for(values)
+        known = {axis: _whole(axis, constants[axis]) for axis in signature.axes if constants.get(axis) is not None}
+        moved = (self.axis, _whole("axis", constants["axis"])) if self.axis else None
+        binding = bind(signature, described, known, moved, outs or {})
+        program = self._trace(values, binding.structure, constants)
+        devices = {name: item.device for name, item in arguments.items() if item.holder in ("numpy", "torch")}
+        if len(set(devices.values())) > 1:
+            places = ", ".join(f"`{name}` is on {device}" for name, device in devices.items())
+            raise ArgumentError(f"the arguments of `{self.name}` are on different devices: {places}. Move them to one")
+        device, torch = next(iter(devices.values()), "cpu"), any(item.holder == "torch" for item in arguments.values())
+        results, types = {}, {array.name: array.dtype for array in program.arrays}
+        for position, result in enumerate(binding.results):
+            if result_name(position) not in types:
+                continue
+            if result is None:
+                raise ArgumentError(
+                    f"no argument gives the size of every axis of result {position + 1} of `{self.name}`"
+                )
+            fresh = replace(
+                result, dtype=types[result_name(position)], holder="torch" if torch else "numpy", device=device
+            )
+            results[position] = result if outs and position in outs else fresh
+        return Problem(program, binding, arguments, results, device)
+
+    def _trace(self, values: Mapping[str, Any], structure: Structure, constants: Mapping[str, Any]) -> Program:
+        def body(traced: Mapping[str, Value]) -> object:
+            return self.call_function(self.function, {**values, **traced})
+
+        key = structure, constant_key(tuple(constants.values()))
+        program = self._programs.get(key)
+        if program is None:
+            if len(self._programs) >= MAX_PROGRAMS:
+                self._programs.clear()
+            program = self._programs[key] = trace(self.name, self.line, body, structure)
+        return program
+
+
+def constant_key(value: Any) -> Hashable:
+    """Tells compile-time constants apart, even 1 from 1.0 and True. What cannot be hashed is never taken as seen."""
+    if isinstance(value, tuple | list):
+        return type(value), *map(constant_key, value)
+    if isinstance(value, dict):
+        return constant_key(list(value.items()))
+    if isinstance(value, float):
+        return value.hex()
+    return (type(value), value) if isinstance(value, Hashable) else object()
+
+
+def _whole(name: str, value: Any) -> int:
+    try:
+        return index(value)
+    except TypeError:
+        raise ArgumentError(f"`{name}` must be an integer, not {value!r}") from None

@@ -1,0 +1,185 @@
+"""What the shape of a merge says about how it may be computed. Nothing here looks at names."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from scanfold.dsl.ir import (
+    Const,
+    Fold,
+    Input,
+    Map,
+    Merge,
+    Node,
+    Operand,
+    apply,
+    cast,
+    const,
+    is_const,
+    is_map,
+    rewrite,
+    walk,
+    where,
+)
+from scanfold.dsl.merges import unguarded
+
+SELECTIONS = ("maximum", "minimum", "fmax", "fmin")
+
+
+def is_float(node: Node) -> bool:
+    return node.dtype.startswith("float")
+
+
+def simplified(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Identities of finite numbers. Use them only where a value that is not finite is caught afterwards."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Map):
+            return node
+        first, last, name = node.args[0], node.args[-1], node.primitive
+        if name in ("sub", "gap") and first is last:
+            return const(0, node.dtype)
+        if name in SELECTIONS and first is last:
+            return first
+        if name in ("lt", "le", "eq", "ne") and (first is last or isinstance(first, Const) and isinstance(last, Const)):
+            a, b = (first.value, last.value) if isinstance(first, Const) and isinstance(last, Const) else (0, 0)
+            return const({"lt": a < b, "le": a <= b, "eq": a == b, "ne": a != b}[name], "bool")
+        if name in ("add", "sub") and is_const(last, 0):
+            return first
+        if name == "add" and is_const(first, 0):
+            return last
+        if (name == "mul" and is_const(last, 0)) or (name in ("mul", "div", "abs") and is_const(first, 0)):
+            return const(0, node.dtype)
+        if name in ("exp", "exp2") and is_const(first, 0):
+            return const(1, node.dtype)
+        return node
+
+    return rewrite(roots, rule)
+
+
+def affine_form(node: Node, variable: Node) -> tuple[Node, Node] | None:
+    """`(slope, rest)` with `node == slope * variable + rest`, where its operations show that, else None."""
+    zero, one = const(0, node.dtype), const(1, node.dtype)
+    forms: dict[Node, tuple[Node, Node]] = {variable: (one, zero)}
+    for part in walk([node]):
+        inside = [arg in forms for arg in part.args]
+        if not any(inside):
+            continue
+        pairs = [forms.get(arg, (zero, arg)) for arg in part.args]
+        if is_map(part, "add", "sub", "neg"):
+            slope, rest = (part.rebuild(args) for args in zip(*pairs, strict=True))
+        elif is_map(part, "where") and not inside[0]:
+            slope, rest = (where(part.args[0], *args) for args in zip(*pairs[1:], strict=True))
+        elif (is_map(part, "mul") and not all(inside)) or (is_map(part, "div") and not inside[1]):
+            at = inside.index(True)
+            slope, rest = (part.rebuild([*part.args[:at], term, *part.args[at + 1 :]]) for term in pairs[at])
+        else:
+            return None
+        forms[part] = slope, rest
+    slope, rest = simplified(forms.get(node, (zero, node)))
+    return slope, rest
+
+
+def accumulating(merge: Merge) -> frozenset[int]:
+    """The float fields whose rounding errors build up along a sweep, so that their carry should be wider.
+
+    They are those that reach their own next value through arithmetic, and not only through selection.
+    """
+    found = set()
+    for field, result in enumerate(merge.results):
+        own = {merge.left[other] for other in range(len(merge.results)) if field in merge.closure([other], ("left",))}
+        pending, seen = [result], set()
+        while pending and is_float(result):
+            node = pending.pop()
+            if is_map(node, "where", *SELECTIONS) and node not in seen:
+                seen.add(node)
+                pending += node.args[-2:]
+            elif isinstance(node, Map) and node not in seen and not own.isdisjoint(walk([node])):
+                found.add(field)
+    return frozenset(found)
+
+
+def gains(merge: Merge, fields: Iterable[int]) -> tuple[Node, ...]:
+    """What these fields are multiplied by at each step, in terms of the right operands alone.
+
+    A partial product of gains can underflow or overflow where the sequential loop does not.
+    """
+    found: list[Node] = []
+    carried = [field for field in merge.closure(fields, ("left",)) if is_float(merge.left[field])]
+    for result in unguarded([merge.results[field] for field in carried]):
+        for form in filter(None, (affine_form(result, merge.left[field]) for field in carried)):
+            slope = form[0]
+            while is_map(slope, "where") and any(isinstance(arg, Const) for arg in slope.args[1:]):
+                slope = slope.args[2] if isinstance(slope.args[1], Const) else slope.args[1]
+            if {node.side for node in walk([slope]) if isinstance(node, Operand)} == {"right"}:
+                found.append(slope)
+    return tuple(dict.fromkeys(found))
+
+
+def is_coupled(merge: Merge) -> bool:
+    """Whether float fields feed each other through products, as a matrix's do. Such merges can be ill-conditioned."""
+    feeding = [
+        field
+        for field in accumulating(merge)
+        if any(
+            field in merge.closure([other], ("left",)) for other in merge.closure([field], ("left",)) if other != field
+        )
+        or affine_form(unguarded([merge.results[field]])[0], merge.left[field]) is None
+    ]
+    products = (node for node in walk(merge.results[field] for field in feeding) if is_map(node, "mul", "div"))
+    return any(not any(isinstance(arg, Const) for arg in node.args) for node in products)
+
+
+def widened(fold: Fold) -> Fold:
+    """The same fold with its float32 fields in float64."""
+
+    def widen(nodes: Sequence[Node]) -> tuple[Node, ...]:
+        return tuple(cast(node, "float64") if node.dtype == "float32" else node for node in nodes)
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Operand) and node.dtype == "float32":
+            return replace(node, dtype="float64")
+        return node.args[0] if is_map(node, "cast") and node.args[0].dtype == "float64" and is_float(node) else node
+
+    merge = replace(fold.merge, results=widen(rewrite(fold.merge.results, rule)), identity=widen(fold.merge.identity))
+    return Fold(merge, fold.axis, widen(fold.elements), widen(fold.initial), fold.reverse)
+
+
+def lifted(merge: Merge, elements: Sequence[Node], leader: Node) -> tuple[Node, ...]:
+    """For a merge with a leader: what each element adds to each other field, given the leader of them all.
+
+    `leader` must be finite. Data that is NaN or infinite under a weight of 0 gives NaN here, where the merge gives 0.
+    """
+    assert merge.leader is not None
+    at = merge.leader.field
+    start = [leader if field == at else const(0, node.dtype) for field, node in enumerate(merge.identity)]
+    given = dict(zip((*merge.left, *merge.right, merge.results[at]), (*start, *elements, leader), strict=True))
+
+    def rule(node: Node) -> Node:
+        if is_map(node, "gap"):
+            return node.args[0] - node.args[1]
+        if is_map(node, *SELECTIONS) and set(node.args) == {leader, elements[at]}:
+            return leader if is_map(node, merge.leader.primitive if merge.leader else "") else elements[at]
+        if is_map(node, "where") and is_const(node.args[1], 0) and is_map(node.args[0], "eq"):
+            exponent, product = node.args[0].args[0], simplified([node.args[2]])[0]
+            factors = product.args if is_map(product, "mul") else (product,)
+            weights = [factor for factor in factors if is_map(factor, "exp", "exp2") and factor.args[0] is exponent]
+            plain = all(factor in weights or isinstance(factor, Input | Const) for factor in factors)
+            if weights and plain and is_const(node.args[0].args[1], -float("inf")):
+                return product
+        return node
+
+    return simplified(rewrite(merge.results, rule, given))
+
+
+def with_one_exp(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Of exp(a - max(a, b)) and exp(b - max(a, b)) one is 1, so a single exp serves both."""
+    roots = list(roots)
+    exponents = {node.args[0] for node in walk(roots) if is_map(node, "exp")}
+    given: dict[Node, Node] = {}
+    for top in (node for node in walk(roots) if is_map(node, "maximum") and is_float(node)):
+        a, b = top.args
+        if {apply("gap", a, top), apply("gap", b, top)} <= exponents:
+            weight = apply("exp", -apply("abs", apply("gap", a, b)))
+            given[apply("exp", apply("gap", a, top))] = where(b < a, 1, weight)
+            given[apply("exp", apply("gap", b, top))] = where(a < b, 1, weight)
+    return rewrite(roots, lambda node: given.get(node, node))

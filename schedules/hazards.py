@@ -1,0 +1,116 @@
+"""Finds the rows where a fast schedule may differ from the sequential loop by more than rounding.
+
+The test is itself IR, computed beside the results. A row that fails it is redone in order (`launches.Redo`).
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+
+import numpy as np
+
+from scanfold.dsl.ir import (
+    Const,
+    Fold,
+    Merge,
+    Node,
+    Operand,
+    State,
+    apply,
+    const,
+    is_map,
+    substitute,
+    total,
+    walk,
+    where,
+)
+from scanfold.dsl.merges import unguarded
+from scanfold.schedules import algebra
+from scanfold.schedules.launches import Launch, Redo
+from scanfold.schedules.rewrites import floor_of_leader
+
+
+def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False) -> Launch:
+    """`fast`, which redoes as `original` each row that is suspect.
+
+    span:  the most elements whose product is formed apart from the carry: 1 for a serial sweep, None for any number.
+    wide:  whether the partial states of float32 folds are merged in float64, whose range then covers underflow.
+
+    Call it before `rewrites.leader_first` and `rewrites.field_by_field`, whose safety it provides.
+    """
+    doubts = [doubt for fold in fast.folds for doubt in _doubts(fast, fold, span, wide)]
+    if not doubts:
+        return fast
+    inner = [axis for axis, _ in fast.inner]
+    flags = (total("or", doubt, [axis for axis in inner if axis in doubt.axes]) for doubt in doubts)
+    return replace(fast, redo=Redo(reduce(Node.__or__, flags), original.stores))
+
+
+def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterator[Node]:
+    merge, scanned = fold.merge, fold in launch.scans
+    if merge.leader and not scanned:
+        top, floor = State(fold, merge.leader.field, "final"), floor_of_leader(merge)
+        yield ~(apply("abs", top) < apply("abs", floor))
+        yield from (
+            _not_finite(state) for state in fold.states("final") if algebra.is_float(state) and state is not top
+        )
+        return
+    if span == 1:
+        return
+    used = launch.used_fields(fold)
+    plain = unguarded([merge.results[field] for field in merge.closure(used)])
+    compared = _compared_fields(plain)
+    for field in compared:  # With a NaN, or a tie with an infinite identity, a comparison is not associative.
+        yield total("or", apply("isnan", fold.elements[field]), [fold.axis])
+        yield _not_finite(State(fold, field, "final"))
+    if not any(is_map(node, "add", "sub", "mul", "div") and algebra.is_float(node) for node in walk(plain)):
+        return
+    for state in launch.nodes:
+        if isinstance(state, State) and state.fold is fold and algebra.is_float(state):
+            yield from _overflow(state, merge.identity[state.field])
+    for gain in _gains(fold, used):
+        if not (wide and gain.dtype == "float32"):
+            yield _underflow(gain, fold.axis, span)
+
+
+def _compared_fields(results: tuple[Node, ...]) -> list[int]:
+    comparisons = (node for node in walk(results) if is_map(node, "lt", "le", "eq", "ne"))
+    return sorted({node.field for node in walk(comparisons) if isinstance(node, Operand) and algebra.is_float(node)})
+
+
+def _not_finite(value: Node) -> Node:
+    return ~(apply("abs", value) < math.inf)
+
+
+def _overflow(state: State, identity: Node) -> Iterator[Node]:
+    if state.view == "final":
+        yield _not_finite(state)
+        return
+    merge = state.fold.merge
+    if state.field not in algebra.accumulating(merge) and is_map(merge.results[state.field], "maximum", "minimum"):
+        return
+    value: Node = state
+    if isinstance(identity, Const) and math.isinf(identity.value):
+        value = where(apply("eq", state, identity), 0, state)
+    yield apply("isnan", total("add", value * 0, [state.fold.axis]))
+
+
+def _gains(fold: Fold, used: tuple[int, ...]) -> list[Node]:
+    gains = substitute(algebra.gains(fold.merge, used), dict(zip(fold.merge.right, fold.elements, strict=True)))
+    varying = [apply("abs", gain) for gain in dict.fromkeys(gains) if not isinstance(gain, Const)]
+    if len(varying) < 2:
+        return varying
+    return [reduce(lambda a, b: apply("fmax", a, b), varying)]
+
+
+def _extreme(primitive: str, value: Node, axis: str) -> Node:
+    left, right, one = Operand("left", 0, value.dtype), Operand("right", 0, value.dtype), const(1, value.dtype)
+    merge = Merge(primitive, (apply(primitive, left, right),), (one,), commutative=True)
+    return State(Fold(merge, axis, (value,), (one,)), 0, "final")
+
+
+def _underflow(gain: Node, axis: str, span: int | None) -> Node:
+    """What a product loses to underflow matters only if the row also grows somewhere. Plain decay stays fast."""
+    small = float(np.finfo(gain.dtype).tiny) ** (1 / span) if span else 1.0
+    return (_extreme("fmax", gain, axis) > 1) & (_extreme("fmin", gain, axis) < small)

@@ -1,0 +1,124 @@
+"""A launch: the part of a program that runs as one fused kernel. Both back ends compile these."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from scanfold.dsl.ir import Array, Fold, Input, Node, State, Store, walk
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cuts `axis` into consecutive parts of `span` positions, the last maybe shorter. `part` numbers them."""
+
+    axis: str
+    span: int
+    part: str
+
+    def count(self, sizes: Sizes) -> int:
+        return -(-sizes[self.axis] // self.span)
+
+
+@dataclass(frozen=True)
+class Redo:
+    """Where `condition` holds for a row, `stores` are computed for it afresh, and replace what was written.
+
+    They run in order along the sweep with their merges exactly as given, as the reference does. The condition has
+    parallel axes only. In a launch with a `group`, one suspect row has its whole group redone.
+    """
+
+    condition: Node
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Computes `stores` for each *row*: each point of the `parallel` axes, which run from slowest to fastest.
+
+    Every fold is along `sweep`, or is a commutative reduction over one of the small `inner` axes, whose sizes are
+    compiled in. An array that lacks a parallel axis is written only where that axis's index is 0.
+
+    With `split`, a row covers one part of the sweep: `split.part` is among the parallel axes, folds start and end
+    with the part, and arrays and `Index` still take the position in the whole axis.
+
+    With `group`, an array that has the axis `group.part` receives the sum of its value over the rows of that part
+    of the parallel axis `group.axis`, in a fixed order. One worker owns a part, so no atomics are needed.
+    """
+
+    sweep: str
+    parallel: tuple[str, ...]
+    inner: tuple[tuple[str, int], ...]
+    stores: tuple[Store, ...]
+    split: Split | None = None
+    group: Split | None = None
+    redo: Redo | None = None
+
+    @cached_property
+    def roots(self) -> tuple[Node, ...]:
+        """All that the launch computes before any redo."""
+        return (*(store.value for store in self.stores), *([self.redo.condition] if self.redo else []))
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        return tuple(walk(self.roots))
+
+    @cached_property
+    def folds(self) -> tuple[Fold, ...]:
+        """The folds along the sweep, each after those that it depends on."""
+        return tuple(node for node in self.nodes if isinstance(node, Fold) and node.axis == self.sweep)
+
+    @cached_property
+    def scans(self) -> frozenset[Fold]:
+        """The folds whose state is read along the way, and not only at the end."""
+        return frozenset(node.fold for node in self.nodes if isinstance(node, State) and node.view != "final")
+
+    @cached_property
+    def reads(self) -> tuple[Array, ...]:
+        again = walk(store.value for store in self.redo.stores) if self.redo else ()
+        return tuple(dict.fromkeys(node.array for node in (*self.nodes, *again) if isinstance(node, Input)))
+
+    @cached_property
+    def writes(self) -> tuple[Array, ...]:
+        return tuple(dict.fromkeys(store.array for store in (*self.stores, *(self.redo.stores if self.redo else ()))))
+
+    def used_fields(self, fold: Fold) -> tuple[int, ...]:
+        return tuple(sorted({node.field for node in self.nodes if isinstance(node, State) and node.fold is fold}))
+
+    def sums(self, store: Store) -> bool:
+        """Whether a store adds over the rows of a group."""
+        return self.group is not None and self.group.part in store.array.axes
+
+    def length(self, sizes: Sizes) -> int:
+        """The longest sweep that one row makes."""
+        return min(sizes[self.sweep], self.split.span) if self.split else sizes[self.sweep]
+
+    def with_roots(self, roots: Iterable[Node]) -> "Launch":
+        """The same launch with other nodes in place of `roots`."""
+        values = list(roots)
+        stores = tuple(replace(store, value=value) for store, value in zip(self.stores, values, strict=False))
+        return replace(self, stores=stores, redo=self.redo and replace(self.redo, condition=values[-1]))
+
+    def careful(self) -> "Launch":
+        """The launch that redoes a row."""
+        assert self.redo is not None
+        return replace(self, stores=self.redo.stores, redo=None)
+
+
+def volume(axes: Iterable[str], sizes: Sizes) -> int:
+    return math.prod(sizes[axis] for axis in axes)
+
+
+def with_parts(sizes: Sizes, launches: Iterable[Launch]) -> dict[str, int]:
+    """`sizes`, and those of the axes that these launches add."""
+    known = dict(sizes)
+    for launch in launches:
+        known |= {split.part: split.count(known) for split in (launch.split, launch.group) if split}
+    return known
+
+
+def workspace_array(name: str, dtype: str, axes: Iterable[str]) -> Array:
+    order = tuple(axes)
+    return Array(name, dtype, order, order[-1] if order else None, "workspace")

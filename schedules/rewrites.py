@@ -1,0 +1,151 @@
+"""Rewrites folds into cheaper ones that are equal for finite data. `hazards` finds the rows where they are not."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from scanfold.dsl import merges
+from scanfold.dsl.ir import (
+    Fold,
+    Merge,
+    Node,
+    State,
+    apply,
+    cast,
+    const,
+    is_map,
+    operands,
+    plain_merge,
+    rewrite,
+    substitute,
+    walk,
+)
+from scanfold.schedules import algebra
+from scanfold.schedules.launches import Launch
+
+
+def floor_of_leader(merge: Merge) -> Node:
+    """The finite value that a leader starts from, so that masked elements alone make no NaN."""
+    assert merge.leader is not None
+    dtype = merge.identity[merge.leader.field].dtype
+    return const(float(np.finfo(dtype).max) * (-1 if merge.leader.primitive == "maximum" else 1), dtype)
+
+
+def _rewrite_states(launch: Launch, rule: Callable[[State, bool], Node | None]) -> Launch:
+    """`rule` gets each state along the sweep, its arguments already rewritten, and whether its fold is a scan."""
+    done: dict[Node, Node] = {}
+    for node in launch.nodes:
+        done[node] = rebuilt = node.rebuild([done[arg] for arg in node.args]) if node.args else node
+        if isinstance(node, State) and isinstance(rebuilt, State) and node.fold.axis == launch.sweep:
+            done[node] = rule(rebuilt, node.fold in launch.scans) or rebuilt
+    return launch.with_roots(done[root] for root in launch.roots)
+
+
+def leader_first(launch: Launch) -> Launch:
+    """A reduction with a leader becomes a maximum and then plain sums, with one exp an element."""
+
+    def rule(state: State, scanned: bool) -> Node | None:
+        fold, leader = state.fold, state.fold.merge.leader
+        if scanned or leader is None:
+            return None
+        dtype, element = fold.merge.identity[leader.field].dtype, fold.elements[leader.field]
+        probe = algebra.lifted(fold.merge, fold.elements, fold.merge.left[leader.field])
+        # The quick maximum may drop a NaN, which is safe if a sum that is checked afterwards keeps it.
+        shows_nan = any(_keeps_nan(term, element) for field, term in enumerate(probe) if field != leader.field)
+        primitive = {"maximum": "fmax", "minimum": "fmin"}[leader.primitive] if shows_nan else leader.primitive
+        floor = floor_of_leader(fold.merge)
+        result = apply(primitive, *operands("left", [dtype]), *operands("right", [dtype]))
+        start = apply(leader.primitive, fold.initial[leader.field], floor)
+        start = floor if fold.initial == fold.merge.identity else start
+        top = State(Fold(Merge(primitive, (result,), (floor,), True), fold.axis, (element,), (start,)), 0, "final")
+        if state.field == leader.field:
+            return top
+        add = plain_merge("add", state.dtype)
+        term = algebra.lifted(fold.merge, fold.elements, top)[state.field]
+        initial = add.identity[0]
+        if fold.initial != fold.merge.identity:
+            initial = algebra.lifted(fold.merge, fold.initial, top)[state.field]
+        return State(Fold(add, fold.axis, (term,), (initial,)), 0, "final")
+
+    return _rewrite_states(launch, rule)
+
+
+def _keeps_nan(term: Node, element: Node) -> bool:
+    if term is element:
+        return True
+    strict = is_map(term, "add", "sub", "mul", "div", "neg", "exp", "exp2")
+    return strict and any(_keeps_nan(arg, element) for arg in term.args)
+
+
+def affine_merge(dtype: str) -> Merge:
+    (a1, b1), (a2, b2) = operands("left", [dtype] * 2), operands("right", [dtype] * 2)
+    return Merge("affine", (a2 * a1, a2 * b1 + b2), (const(1, dtype), const(0, dtype)))
+
+
+def field_by_field(launch: Launch) -> Launch:
+    """A scan whose merge has an exp becomes a chain of cheap scans, where its fields allow.
+
+    A field that is affine in its own last value is an affine scan, whose coefficients come from the element and
+    from the fields before it. Each exp is then taken once an element, and not at each level of the merge tree.
+    """
+
+    def rule(state: State, scanned: bool) -> Node | None:
+        merge = state.fold.merge
+        if not scanned or not any(is_map(node, "exp", "exp2") for node in walk(merge.results)):
+            return None
+        return _alone(state.fold, state.field, state)
+
+    rewritten = _rewrite_states(launch, rule)
+    return rewritten.with_roots(algebra.with_one_exp(rewritten.roots))
+
+
+def _alone(fold: Fold, field: int, state: State) -> Node | None:
+    """One field as a scan by itself, in the view of `state`."""
+    merge, dtype = fold.merge, fold.merge.identity[field].dtype
+    others = [other for other in merge.closure([field], ("left",)) if other != field]
+    if any(field in merge.closure([other], ("left",)) for other in others):
+        return None
+    if merge.closure([field]) == (field,):
+        own = {merge.left[field]: operands("left", [dtype])[0], merge.right[field]: operands("right", [dtype])[0]}
+        single = Merge(merge.name, substitute([merge.results[field]], own), (merge.identity[field],))
+        chain = Fold(single, fold.axis, (fold.elements[field],), (fold.initial[field],), fold.reverse)
+        return State(chain, 0, state.view)
+    earlier = [_alone(fold, other, State(fold, other, "before")) for other in others]
+    form = algebra.affine_form(_undamped(merge.results[field]), merge.left[field])
+    if form is None or None in earlier or not algebra.is_float(merge.left[field]):
+        return None
+    given = dict(zip(merge.right, fold.elements, strict=True))
+    given |= {merge.left[other]: node for other, node in zip(others, earlier, strict=True) if node is not None}
+    affine = affine_merge(dtype)
+    chain = Fold(affine, fold.axis, substitute(form, given), (const(1, dtype), fold.initial[field]), fold.reverse)
+    return State(chain, 1, state.view)
+
+
+def _undamped(result: Node) -> Node:
+    """Without the guard on `t * exp(u)`, but with the one on differences, which masked data needs."""
+    gaps = {merges.unguarded([node])[0]: node for node in walk([result]) if is_map(node, "gap")}
+    return rewrite(merges.unguarded([result]), lambda node: gaps.get(node, node))[0]
+
+
+def widen_where(launch: Launch, wanted: Callable[[Fold], bool]) -> Launch:
+    """Computes the chosen folds in float64."""
+
+    def rule(state: State, scanned: bool) -> Node | None:
+        if not wanted(state.fold):
+            return None
+        return cast(State(algebra.widened(state.fold), state.field, state.view), state.dtype)
+
+    return _rewrite_states(launch, rule)
+
+
+def with_quick_merges(launch: Launch) -> Launch:
+    """Merges that are left with two exps get one."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Fold):
+            return node
+        merge = node.merge
+        quick = Merge(merge.name, algebra.with_one_exp(merge.results), merge.identity, merge.commutative, merge.leader)
+        return Fold(quick, node.axis, node.elements, node.initial, node.reverse)
+
+    return launch.with_roots(rewrite(launch.roots, rule))
