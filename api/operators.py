@@ -1,15 +1,16 @@
 """`sf.operator`: declares an associative merge, proves it, and scans and reduces with it."""
 
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, overload
 
 from scanfold.dsl import folds
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.declarations import Declaration, declare
-from scanfold.dsl.errors import ProofError
+from scanfold.dsl.errors import ArgumentError, ProofError
 from scanfold.dsl.functions import Axes
-from scanfold.dsl.proofs import Proof
-from scanfold.runtime.cache import cached
+from scanfold.dsl.proofs import TIME_LIMIT, Proof
+from scanfold.proving import stored_proof
 
 MergeFunction = Callable[[Any, Any], Any]
 
@@ -29,9 +30,11 @@ class Operator:
         """Merges two states in a kernel, with the guards that a scan's merges have."""
         return folds.merge_once(self.declaration, self._establish, left, right)
 
-    def check(self) -> Proof:
-        """Proves or refutes the operator for its declared fields."""
-        return self._prove(self.declaration.claim())
+    def check(self, time_limit: float = TIME_LIMIT) -> Proof:
+        """Proves or refutes the operator for its declared fields, in at most `time_limit` seconds of CPU time."""
+        if not isinstance(time_limit, Real) or not time_limit > 0:
+            raise ArgumentError(f"`time_limit` is a positive number of seconds, not {time_limit!r}")
+        return self._prove(self.declaration.claim(), float(time_limit))
 
     def reduce(self, elements: Any, over: Axes, initial: Any = None) -> Any:
         """The state of the whole axis, in order."""
@@ -51,15 +54,11 @@ class Operator:
         options = (initial, reverse, exclusive, reset, return_final)
         return folds.scan(self.declaration, self._establish, elements, over, *options)
 
-    def _prove(self, claim: Claim) -> Proof:
-        def prove() -> Proof:
-            from scanfold.dsl.prover import prove
-
-            return prove(claim)
-
-        if claim.digest not in self._proofs:
-            self._proofs[claim.digest] = cached("proofs", claim.digest, prove)
-        return self._proofs[claim.digest]
+    def _prove(self, claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
+        known = self._proofs.get(claim.digest)
+        if known is None or (known.time_limit is not None and known.time_limit < time_limit):
+            known = self._proofs[claim.digest] = stored_proof(claim, time_limit)
+        return known
 
     def _establish(self, claim: Claim) -> Proof:
         proof = self._prove(claim)
