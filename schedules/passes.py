@@ -50,7 +50,8 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
             nodes = reads([goal if isinstance(goal, Fold) else goal.value])
             needs[goal] = [node for node in nodes if isinstance(node, Fold) and node.axis == launch.sweep]
             directed = [fold for fold in needs[goal] if fold in launch.scans or not fold.merge.commutative]
-            reverse = directed[-1].reverse if directed else None
+            leading = directed[-1:] if goal in directed else directed
+            reverse = any(fold.reverse for fold in leading) if leading else None
             earlier = finals(nodes) + [fold for fold in directed if fold.reverse != reverse]
             places[goal] = max((place(fold) + 1 for fold in earlier), default=0), reverse
         return places[goal][0]
