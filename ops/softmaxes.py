@@ -18,7 +18,7 @@ def online(left: Any, right: Any) -> Any:
 def _normalizer(x: sf.Value) -> tuple[sf.Value, sf.Value]:
     """A row that holds +inf has no distribution, so its `d` is NaN."""
     m, d = online.reduce((floating(x), 1), over="n")
-    return m, sf.where(m < sf.inf, d, math.nan)
+    return m, d * sf.where(m < sf.inf, 1.0, math.nan)
 
 
 @sf.kernel("... n -> ... n", axis="n")

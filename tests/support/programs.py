@@ -12,10 +12,10 @@ from functools import cached_property
 
 import ml_dtypes
 import numpy as np
-
-import scanfold as sf
 from support import operators
 from support.layouts import LAYOUTS
+
+import scanfold as sf
 
 EDGE_LENGTHS = (0, 1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 257, 511, 513, 1023, 1025)
 SMALL_LENGTHS = (1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 33)
