@@ -74,6 +74,8 @@ def blaming(name: str, definition: Line | None, fix: str = "") -> Iterator[None]
     except Exception as error:
         line = _first_user_line(reversed(list(traceback.walk_tb(error.__traceback__)))) or definition
         advice = fix if isinstance(error, ValueError | TypeError | IndexError | AttributeError) else ""
+        if isinstance(error, AttributeError) and type(error.obj).__module__ == "scanfold.dsl.values":
+            advice = "A traced value has no methods. Use functions: sf.exp(x), sf.sum(x, over=...), sf.size(axis)."
         raise spec_error(f"`{name}` raised {type(error).__name__}: {error}", advice, line) from error
 
 

@@ -1,5 +1,6 @@
 """Traces `scan` and `reduce` into folds, with their options turned into plain IR."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -9,7 +10,7 @@ from scanfold.dsl.claims import Claim
 from scanfold.dsl.declarations import Declaration, FieldType, convert, flatten, regroup, variables
 from scanfold.dsl.errors import ArgumentError, spec_error
 from scanfold.dsl.functions import Axes, cast, resolve_axes, resolve_axis
-from scanfold.dsl.ir import Fold, Leader, Merge, Node, const, where
+from scanfold.dsl.ir import Fold, Leader, Merge, Node, const, is_map, walk, where
 from scanfold.dsl.values import as_value, current_scope
 
 
@@ -40,17 +41,23 @@ def _set_up(operator: Declaration, establish: Establish, elements: object, initi
     if initial is not None:
         states.append(operator.unpack(initial, "`initial` has"))
     types = operator.types_for(*states)
-    facts = establish(operator.claim(types))
+    claim = operator.claim(types)
+    facts = establish(claim)
     real_types = [node.dtype for node in flatten(variables("left", types))]
     numbers = operator.identity_for(types) or (0,) * len(real_types)
     identity = tuple(const(number, dtype) for number, dtype in zip(numbers, real_types, strict=True))
     results = merges.guarded(operator.results(types))
-    merge = Merge(operator.name, results, identity, bool(facts.commutative), facts.leader)
+    merge = Merge(operator.name, results, identity, bool(facts.commutative), facts.leader, claim.wrapping)
     nodes = [convert(state, types) for state in states]
     for state in nodes:
         if state != identity and (condition := operator.holds(regroup(state, types))) is not None:
             current_scope().conditions.append((operator.name, condition))
-    if operator.identity is None or not merges.keeps_identity(merge):
+    # A type's limit stands in for an infinite identity only where it is the whole state and meets no arithmetic.
+    clipped = any(
+        math.isinf(number) and not dtype.startswith("float") for number, dtype in zip(numbers, real_types, strict=True)
+    )
+    selects = len(results) == 1 and not any(is_map(node, "add", "sub", "mul", "neg", "abs") for node in walk(results))
+    if operator.identity is None or (clipped and not selects) or not merges.keeps_identity(merge):
         merge = merges.with_presence(merge)
         nodes = [(*state, const(operator.identity is None or state != identity, "bool")) for state in nodes]
     start = nodes[1] if initial is not None else merge.identity

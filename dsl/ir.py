@@ -211,6 +211,7 @@ class Merge:
     identity: tuple[Node, ...]
     commutative: bool = False
     leader: Leader | None = None
+    wrapping: tuple[int, ...] = ()  # The integer fields that are declared to wrap.
 
     @cached_property
     def left(self) -> tuple[Node, ...]:

@@ -1,13 +1,64 @@
-"""Makes the merge that runs from the merge that was written: guards, an "empty" flag, and resets."""
+"""Transformations of merges: guards, an "empty" flag, resets, and the simplification of finite values."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from scanfold.dsl.ir import Const, Map, Merge, Node, apply, const, is_map, numpy_scalar, operands, rewrite, walk, where
+from scanfold.dsl.ir import (
+    Const,
+    Map,
+    Merge,
+    Node,
+    apply,
+    const,
+    is_const,
+    is_map,
+    numpy_scalar,
+    operands,
+    rewrite,
+    walk,
+    where,
+)
 from scanfold.dsl.reference import function_of
 
 _EXPONENTIALS = ("exp", "exp2")
+SELECTIONS = ("maximum", "minimum", "fmax", "fmin")
+
+
+def is_float(node: Node) -> bool:
+    return node.dtype.startswith("float")
+
+
+def simplified(roots: Iterable[Node]) -> tuple[Node, ...]:
+    """Identities of finite numbers. Use them only where a value that is not finite is caught afterwards."""
+
+    def rule(node: Node) -> Node:
+        if not isinstance(node, Map):
+            return node
+        first, last, name = node.args[0], node.args[-1], node.primitive
+        if name in ("sub", "gap") and first is last:
+            return const(0, node.dtype)
+        if name in SELECTIONS and first is last:
+            return first
+        if name in ("lt", "le", "eq", "ne") and (first is last or isinstance(first, Const) and isinstance(last, Const)):
+            a, b = (first.value, last.value) if isinstance(first, Const) and isinstance(last, Const) else (0, 0)
+            return const({"lt": a < b, "le": a <= b, "eq": a == b, "ne": a != b}[name], "bool")
+        if name in ("add", "sub") and is_const(last, 0):
+            return first
+        if name == "add" and is_const(first, 0):
+            return last
+        if (name == "mul" and is_const(last, 0)) or (name in ("mul", "div", "abs") and is_const(first, 0)):
+            return const(0, node.dtype)
+        if name in ("exp", "exp2") and is_const(first, 0):
+            return const(1, node.dtype)
+        return node
+
+    return rewrite(roots, rule)
+
+
+def affine_merge(dtype: str) -> Merge:
+    (a1, b1), (a2, b2) = operands("left", [dtype] * 2), operands("right", [dtype] * 2)
+    return Merge("affine", (a2 * a1, a2 * b1 + b2), (const(1, dtype), const(0, dtype)))
 
 
 def guarded(results: Sequence[Node]) -> tuple[Node, ...]:
@@ -72,4 +123,5 @@ def with_resets(merge: Merge) -> Merge:
     """Adds a last field that is true where a state starts afresh, selecting away all before it."""
     reset_left, reset_right = _flags(merge)
     results = (where(reset_right, right, merged) for merged, right in zip(merge.results, merge.right, strict=True))
-    return Merge(merge.name, (*results, reset_left | reset_right), (*merge.identity, const(False, "bool")))
+    identity = (*merge.identity, const(False, "bool"))
+    return Merge(merge.name, (*results, reset_left | reset_right), identity, wrapping=merge.wrapping)

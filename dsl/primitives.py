@@ -36,7 +36,7 @@ def _log(x: Node) -> Node:
 
 def _step(above: Node, below: Node) -> Node:
     """1 where `above` is the greater and 0 where it is the less. A tie shares evenly, or logaddexp goes wrong."""
-    return where(above > below, 1, where(above < below, 0, const(0.5, above.dtype)))
+    return where(above < below, 0, where(above > below, 1, const(0.5, above.dtype)))
 
 
 def _rounded(dtype: str) -> Primitive:
@@ -87,7 +87,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "cast": Primitive(np.asarray, lambda y, x: (1,)),
     "to_float16": _rounded("float16"),
     "to_bfloat16": _rounded("bfloat16"),
-    "exp": Primitive(np.exp, lambda y, x: (y,), cost=14),
+    "exp": Primitive(np.exp, lambda y, x: (y,), cost=16),
+    # The compiler's own exp, for an argument that is known not to be positive.
+    "fexp": Primitive(np.exp, algebra=_exp, cost=11),
     "exp2": Primitive(np.exp2, lambda y, x: (y * math.log(2),), lambda x: _exp(x * _log(const(2, x.dtype))), 12),
     "expm1": Primitive(np.expm1, lambda y, x: (_exp(x),), lambda x: _exp(x) - 1, 20),
     "log": Primitive(np.log, lambda y, x: (1 / x,), cost=24),

@@ -172,6 +172,10 @@ class Value:
             return result
         raise spec_error(f"np.{ufunc.__name__} cannot take a traced value", "Use scanfold's functions, such as sf.exp.")
 
+    def __array_function__(self, function: Any, *rest: Any) -> NoReturn:
+        fix = "Use scanfold's functions, such as sf.where and sf.sum."
+        raise spec_error(f"np.{function.__name__} cannot take a traced value", fix)
+
     @classmethod
     def __torch_function__(cls, function: Any, *rest: Any, **options: Any) -> NoReturn:
         raise spec_error(

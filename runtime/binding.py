@@ -35,8 +35,14 @@ def bind(
     known: Mapping[str, int],
     moved: tuple[str, int] | None,
     outs: Mapping[int, Like],
+    mirrors: Sequence[str] = (),
 ) -> Binding:
-    """`known` gives sizes by axis; `moved` is an axis and its place among the batch; `outs` are results by position."""
+    """
+    known:    sizes that the caller gave, by axis.
+    moved:    an axis, and its place among the batch.
+    outs:     the results that the caller provides, by position.
+    mirrors:  if given, for each result an argument whose shape it has.
+    """
     given = {name: item for name, item in arguments.items() if item is not None}
     patterns = {name: pattern for name, pattern in zip(arguments, signature.arguments, strict=True) if name in given}
     batch, place = _batch(patterns, given, moved)
@@ -46,8 +52,9 @@ def bind(
     results: list[Like | None] = []
     for position, pattern in enumerate(signature.results):
         name = result_name(position)
-        dimensions[name] = _expand(name, pattern, None, batch, place)
-        results.append(_result(dimensions[name], sizes, outs.get(position), dimensions, given))
+        twin = mirrors[position] if mirrors else None
+        dimensions[name] = dimensions[twin] if twin else _expand(name, pattern, None, batch, place)
+        results.append(_result(dimensions[name], sizes, outs.get(position), dimensions, given, twin))
         strides[name] = _strides(dimensions[name], result, sizes) if (result := results[-1]) else {}
     batch = _fuse(batch, sizes, strides)
     if not batch and "..." in signature.axes:
@@ -163,16 +170,17 @@ def _result(
     out: Like | None,
     dimensions: Mapping[str, Pattern],
     given: Mapping[str, Like],
+    twin: str | None,
 ) -> Like | None:
     """A fresh result is laid out as the first argument that has the same axes."""
     if not all(axis in sizes for axes in wanted for axis in axes):
         return None
-    shape = tuple(math.prod(sizes[axis] for axis in axes) for axes in wanted)
+    shape = given[twin].shape if twin else tuple(math.prod(sizes[axis] for axis in axes) for axes in wanted)
     if out is not None:
         if out.shape != shape:
             raise ArgumentError(f"`out` has shape {out.shape}, but the result has shape {shape}")
         return out
-    for name, item in given.items():
+    for name, item in sorted(given.items(), key=lambda pair: pair[0] != twin):
         moving = [abs(stride) for size, stride in zip(item.shape, item.strides, strict=True) if size > 1]
         if dimensions[name] == wanted and item.shape == shape and all(moving):
             if moving != sorted(moving, reverse=True):

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import pickle
-import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -60,7 +59,7 @@ def _compiler_version(packages: tuple[str, ...], libraries: tuple[str, ...]) -> 
         for path in sorted(Path(import_module(f"scanfold.{package}").__path__[0]).rglob("*")):
             if path.suffix in (".py", ".h", ".cc", ".in"):
                 source.update(path.read_bytes())
-    return digest(source.hexdigest(), [version(library) for library in libraries], sys.version_info[:2])
+    return digest(source.hexdigest(), [version(library) for library in libraries])
 
 
 def cached(shelf: str, key: object, make: Callable[[], Entry]) -> Entry:
@@ -80,8 +79,8 @@ def cached(shelf: str, key: object, make: Callable[[], Entry]) -> Entry:
             found: Entry = pickle.loads(stored[_CHECKSUM_BYTES:])
             return found
     entry = make()
-    payload = pickle.dumps(entry)
-    with suppress(OSError):  # A full or read-only disk costs time, not the call.
+    with suppress(OSError, RecursionError):  # A full disk, or a graph too deep to store, costs time and not the call.
+        payload = pickle.dumps(entry)
         write_atomically(path, _checksum(name, payload) + payload)
     return entry
 

@@ -17,6 +17,7 @@ from scanfold.dsl.programs import Structure, result_name, trace
 from scanfold.dsl.reference import Reference, reference_dtype
 from scanfold.dsl.signatures import Signature, parse
 from scanfold.dsl.values import Value
+from scanfold.proving import open_conditions
 from scanfold.runtime.arrays import Like, describe, normalized, to_numpy
 from scanfold.runtime.binding import Binding, bind
 
@@ -96,7 +97,8 @@ class Spec:
     constants: tuple[str, ...] = ()
     axis: str | None = None
     updates: str | None = None
-    _programs: dict[tuple[Structure, Hashable], Program] = field(default_factory=dict, repr=False)
+    mirrors: tuple[str, ...] = ()  # For each result, an argument whose shape it has, as a gradient does.
+    _programs: dict[tuple[Structure, Hashable], Program] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def parameters(self) -> inspect.Signature:
@@ -114,7 +116,7 @@ class Spec:
         found = self.parameters.parameters
         if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in found.values()):
             raise spec_error(f"`{self.name}` takes *args or **kwargs", "Name each parameter.", self.line)
-        for reserved in sorted({"out", "target", "schedule", "budget"} & set(found)):
+        for reserved in sorted({"out", "target", "schedule", "budget", "backward"} & set(found)):
             raise spec_error(f"a kernel's methods take `{reserved}`, so its parameters cannot", "Rename it.", self.line)
         for name in (*self.constants, *(["axis"] if self.axis else []), *([self.updates] if self.updates else [])):
             if name not in found:
@@ -140,6 +142,9 @@ class Spec:
         except TypeError as error:
             raise ArgumentError(f"{self.name}({', '.join(self.parameters.parameters)}): {error}") from None
         bound.apply_defaults()
+        if any(isinstance(value, Value) for value in bound.arguments.values()):
+            fix = "Put what they share in a plain Python function, and call that from both."
+            raise spec_error(f"the kernel `{self.name}` cannot be called inside another", fix)
         return {
             name: normalized(name, value) if name in self.array_names and value is not None else value
             for name, value in bound.arguments.items()
@@ -170,7 +175,7 @@ class Spec:
         signature = self.signature_for(values)
         known = {axis: _whole(axis, constants[axis]) for axis in signature.axes if constants.get(axis) is not None}
         moved = (self.axis, _whole("axis", constants["axis"])) if self.axis else None
-        binding = bind(signature, described, known, moved, outs or {})
+        binding = bind(signature, described, known, moved, outs or {}, self.mirrors)
         program = self._trace(values, binding.structure, constants)
         devices = {name: item.device for name, item in arguments.items() if item.holder in ("numpy", "torch")}
         if len(set(devices.values())) > 1:
@@ -200,7 +205,9 @@ class Spec:
         if program is None:
             if len(self._programs) >= MAX_PROGRAMS:
                 self._programs.clear()
-            program = self._programs[key] = trace(self.name, self.line, body, structure)
+            program = trace(self.name, self.line, body, structure)
+            open_conditions(program)  # Refuses elements that can never meet their operator's invariant.
+            self._programs[key] = program
         return program
 
 

@@ -20,40 +20,10 @@ from scanfold.dsl.ir import (
     walk,
     where,
 )
+from scanfold.dsl.merges import SELECTIONS as SELECTIONS
+from scanfold.dsl.merges import is_float as is_float
+from scanfold.dsl.merges import simplified as simplified
 from scanfold.dsl.merges import unguarded
-
-SELECTIONS = ("maximum", "minimum", "fmax", "fmin")
-
-
-def is_float(node: Node) -> bool:
-    return node.dtype.startswith("float")
-
-
-def simplified(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """Identities of finite numbers. Use them only where a value that is not finite is caught afterwards."""
-
-    def rule(node: Node) -> Node:
-        if not isinstance(node, Map):
-            return node
-        first, last, name = node.args[0], node.args[-1], node.primitive
-        if name in ("sub", "gap") and first is last:
-            return const(0, node.dtype)
-        if name in SELECTIONS and first is last:
-            return first
-        if name in ("lt", "le", "eq", "ne") and (first is last or isinstance(first, Const) and isinstance(last, Const)):
-            a, b = (first.value, last.value) if isinstance(first, Const) and isinstance(last, Const) else (0, 0)
-            return const({"lt": a < b, "le": a <= b, "eq": a == b, "ne": a != b}[name], "bool")
-        if name in ("add", "sub") and is_const(last, 0):
-            return first
-        if name == "add" and is_const(first, 0):
-            return last
-        if (name == "mul" and is_const(last, 0)) or (name in ("mul", "div", "abs") and is_const(first, 0)):
-            return const(0, node.dtype)
-        if name in ("exp", "exp2") and is_const(first, 0):
-            return const(1, node.dtype)
-        return node
-
-    return rewrite(roots, rule)
 
 
 def affine_form(node: Node, variable: Node) -> tuple[Node, Node] | None:

@@ -44,7 +44,8 @@ def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False
         return fast
     inner = [axis for axis, _ in fast.inner]
     flags = (total("or", doubt, [axis for axis in inner if axis in doubt.axes]) for doubt in doubts)
-    return replace(fast, redo=Redo(reduce(Node.__or__, flags), original.stores))
+    earlier = [fast.redo.condition] if fast.redo else []
+    return replace(fast, redo=Redo(reduce(Node.__or__, [*earlier, *flags]), original.stores))
 
 
 def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterator[Node]:

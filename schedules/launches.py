@@ -39,7 +39,7 @@ class Launch:
     """Computes `stores` for each *row*: each point of the `parallel` axes, which run from slowest to fastest.
 
     Every fold is along `sweep`, or is a commutative reduction over one of the small `inner` axes, whose sizes are
-    compiled in. An array that lacks a parallel axis is written only where that axis's index is 0.
+    compiled in. Where an array lacks a parallel axis, only the first row along it writes (see `repeats`).
 
     With `split`, a row covers one part of the sweep: `split.part` is among the parallel axes, folds start and end
     with the part, and arrays and `Index` still take the position in the whole axis.
@@ -87,9 +87,15 @@ class Launch:
     def used_fields(self, fold: Fold) -> tuple[int, ...]:
         return tuple(sorted({node.field for node in self.nodes if isinstance(node, State) and node.fold is fold}))
 
-    def sums(self, store: Store) -> bool:
+    def sums(self, written: Store | Array) -> bool:
         """Whether a store adds over the rows of a group."""
-        return self.group is not None and self.group.part in store.array.axes
+        array = written.array if isinstance(written, Store) else written
+        return self.group is not None and self.group.part in array.axes
+
+    def repeats(self, array: Array) -> tuple[str, ...]:
+        """The parallel axes along which rows compute the same for an array. Only the first of them writes it."""
+        covered = {*array.axes, self.split and self.split.part, self.group and self.sums(array) and self.group.axis}
+        return tuple(axis for axis in self.parallel if axis not in covered)
 
     def length(self, sizes: Sizes) -> int:
         """The longest sweep that one row makes."""

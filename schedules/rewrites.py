@@ -1,6 +1,7 @@
 """Rewrites folds into cheaper ones that are equal for finite data. `hazards` finds the rows where they are not."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -77,11 +78,6 @@ def _keeps_nan(term: Node, element: Node) -> bool:
     return strict and any(_keeps_nan(arg, element) for arg in term.args)
 
 
-def affine_merge(dtype: str) -> Merge:
-    (a1, b1), (a2, b2) = operands("left", [dtype] * 2), operands("right", [dtype] * 2)
-    return Merge("affine", (a2 * a1, a2 * b1 + b2), (const(1, dtype), const(0, dtype)))
-
-
 def field_by_field(launch: Launch) -> Launch:
     """A scan whose merge has an exp becomes a chain of cheap scans, where its fields allow.
 
@@ -116,7 +112,7 @@ def _alone(fold: Fold, field: int, state: State) -> Node | None:
         return None
     given = dict(zip(merge.right, fold.elements, strict=True))
     given |= {merge.left[other]: node for other, node in zip(others, earlier, strict=True) if node is not None}
-    affine = affine_merge(dtype)
+    affine = merges.affine_merge(dtype)
     chain = Fold(affine, fold.axis, substitute(form, given), (const(1, dtype), fold.initial[field]), fold.reverse)
     return State(chain, 1, state.view)
 
@@ -138,14 +134,13 @@ def widen_where(launch: Launch, wanted: Callable[[Fold], bool]) -> Launch:
     return _rewrite_states(launch, rule)
 
 
-def with_quick_merges(launch: Launch) -> Launch:
-    """Merges that are left with two exps get one."""
+def with_quick_merges(launch: Launch, polish: Callable[[Node], Node] = lambda node: node) -> Launch:
+    """Merges that are left with two exps get one. Each of their nodes then goes through `polish`."""
 
     def rule(node: Node) -> Node:
         if not isinstance(node, Fold):
             return node
-        merge = node.merge
-        quick = Merge(merge.name, algebra.with_one_exp(merge.results), merge.identity, merge.commutative, merge.leader)
+        quick = replace(node.merge, results=rewrite(algebra.with_one_exp(node.merge.results), polish))
         return Fold(quick, node.axis, node.elements, node.initial, node.reverse)
 
     return launch.with_roots(rewrite(launch.roots, rule))

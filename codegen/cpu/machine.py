@@ -1,0 +1,236 @@
+"""What a CPU adds to the builder: memory, vector registers, and the making of an object file."""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.ir import PointerType, PrimType
+from tvm.tirx import expr as nodes
+
+from scanfold.codegen.builder import Builder, Value, tvm_type
+from scanfold.codegen.lanes import LaneFunction
+from scanfold.dsl import dtypes
+from scanfold.schedules.targets import Target
+
+# TVM can express neither a store that bypasses the cache nor a fence.
+_STREAMING = """
+define linkonce_odr void @stream(i64 %address, <4 x i32> %value) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr
+  store <4 x i32> %value, ptr %pointer, align 16, !nontemporal !0
+  ret void
+}
+define linkonce_odr void @drain() alwaysinline {
+  fence seq_cst
+  ret void
+}
+!0 = !{i32 1}
+"""
+
+
+class Machine(Builder):
+    """Builds one function with tvm-ffi's calling convention. `words` are its arguments, as 64-bit integers."""
+
+    def __init__(self, target: Target) -> None:
+        super().__init__()
+        self.target = target
+        self.streams = False
+        handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
+        self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
+        self.arguments = Value(self, tirx.reinterpret("uint64", arguments), "uint64").to("int64").held("arguments")
+        self.words = self.memory(self.arguments, "int64", "words")
+
+    def function(self, name: str) -> Any:
+        """Ends the function."""
+        self.emit(tirx.Return(self.const(0, "int32").expr))
+        body = self.finish()
+        if self.streams:
+            body = tirx.AttrStmt(self.const(0, "int32").expr, "pragma_import_llvm", tvm.ir.StringImm(_STREAMING), body)
+        function = tirx.PrimFunc(self._parameters, body, PrimType("int32"))
+        return function.with_attr("global_symbol", f"__tvm_ffi_{name}")
+
+    def pointer(self, address: Value, dtype: str = "uint8") -> Value:
+        return Value(self, tirx.reinterpret(PointerType(PrimType(dtype)), address.to("uint64").expr), "int64")
+
+    def fail(self, kind: str, message: str) -> None:
+        """Leaves the function, and raises the Python exception `kind` in its caller."""
+        texts = (tvm.ir.StringImm(text) for text in (kind, message))
+        self.emit(tirx.Evaluate(tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", *texts)))
+        self.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+
+    def memory(self, address: Value, dtype: str, name: str) -> Memory:
+        """LLVM is told that no two memories overlap, so each region must have just one."""
+        stored = {"bfloat16": "uint16", "bool": "uint8"}.get(dtype, dtype)
+        endless = (self.const(1 << 56, "int64").expr,)
+        # The default alignment is 64 bytes, unchecked, which ordinary arrays do not have.
+        buffer = tirx.decl_buffer(endless, stored, self.name(name), layout=None, data_alignment=dtypes.itemsize(stored))
+        self.emit(tirx.DeclBuffer(buffer, data=self.pointer(address, stored).expr))
+        return Memory(self, buffer, stored)
+
+    def stack(self, dtype: str, count: int, name: str = "spare") -> Memory:
+        return Memory(self, self.local(dtype, count, name), dtype)
+
+    def intrinsic(self, name: str, *args: Value) -> Value:
+        """A pure LLVM intrinsic that has the type of its first operand."""
+        result = tvm_type(args[0].dtype, args[0].lanes)
+        return args[0].like(tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.expr for arg in args)))
+
+    def prefetch(self, address: Value) -> None:
+        flags = (self.const(flag, "int32").expr for flag in (0, 2, 1))  # For reading, into the second level, data.
+        self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", self.pointer(address).expr, *flags)))
+
+    def copy(self, target: Value, source: Value, size: Value | int) -> None:
+        self.run(self.call("memcpy", "handle", self.pointer(target), self.pointer(source), self.operand(size)))
+
+    def shuffle(self, vectors: Sequence[Value], picks: Sequence[int]) -> Value:
+        """Lanes chosen from `vectors` laid end to end."""
+        first = vectors[0]
+        if len(vectors) == 1 and (first.lanes == 1 or first.known is not None):
+            return first.spread(len(picks)) if first.known is None else self.const(first.known, first.dtype, len(picks))
+        if first.dtype == "bool":
+            return self.shuffle([self.select(vector, self.const(-1, "int32"), 0) for vector in vectors], picks) < 0
+        indices = [self.const(pick, "int32").expr for pick in picks]
+        return Value(self, nodes.Shuffle([vector.expr for vector in vectors], indices), first.dtype, len(picks)).held()
+
+    def ramp(self, start: Value, lanes: int) -> Value:
+        if lanes == 1:
+            return start
+        return Value(self, nodes.Ramp(start.expr, self.const(1, start.dtype).expr, lanes), start.dtype, lanes)
+
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        return (self.ramp(self.const(0, "int32"), lanes) < count.to("int32")).held("mask")
+
+    def any(self, flags: Value) -> Value:
+        if flags.lanes == 1:
+            return flags
+        return Value(self, tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", flags.expr), "bool")
+
+    def each_lane(self, function: Callable[..., Value], *args: Value) -> Value:
+        """Applies a scalar function that keeps the type of its first operand."""
+        lanes = args[0].lanes
+        if lanes == 1:
+            return function(*args)
+        slots = [self.stack(arg.dtype, lanes) for arg in args]
+        for slot, arg in zip(slots, args, strict=True):
+            slot.store(0, arg)
+        with self.loop(lanes, "lane") as lane:
+            slots[0].store(lane, function(*(slot.load(lane) for slot in slots)))
+        return slots[0].load(0, lanes)
+
+    @contextmanager
+    def unless_known(self, condition: Value) -> Iterator[None]:
+        """`when`, with no branch around a condition that is known to hold."""
+        if condition.known:
+            yield
+        else:
+            with self.when(condition):
+                yield
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Elements by offset. Where `count` is given, only that many leading lanes are touched."""
+
+    machine: Machine
+    buffer: Any
+    dtype: str
+
+    def _index(self, offset: Value | int, lanes: int) -> Any:
+        return self.machine.ramp(self.machine.operand(offset), lanes).expr
+
+    def _has_masks(self) -> bool:
+        return dtypes.itemsize(self.dtype) >= {"x86-64-v4": 1, "x86-64-v3": 4}.get(self.machine.target.arch, 16)
+
+    def address(self, offset: Value | int) -> Value:
+        element = tirx.BufferLoad(self.buffer, [self._index(offset, 1)])
+        return Value(self.machine, tirx.reinterpret("uint64", tirx.address_of(element)), "uint64").to("int64")
+
+    def load(self, offset: Value | int, lanes: int = 1, count: Value | None = None) -> Value:
+        machine = self.machine
+        if count is None or lanes == 1:
+            return Value(machine, tirx.BufferLoad(self.buffer, [self._index(offset, lanes)]), self.dtype, lanes).held()
+        if self._has_masks():
+            mask = machine.first_lanes(count, lanes)
+            load = tirx.op.masked_load(tvm_type(self.dtype, lanes), self.buffer, self._index(offset, lanes), mask.expr)
+            return machine.select(mask, Value(machine, load, self.dtype, lanes), 0).held()
+        spare = machine.stack(self.dtype, lanes)
+        spare.store(0, machine.const(0, self.dtype, lanes))
+        machine.copy(spare.address(0), self.address(offset), count * dtypes.itemsize(self.dtype))
+        return spare.load(0, lanes)
+
+    def store(self, offset: Value | int, value: Value, count: Value | None = None) -> None:
+        machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
+        if count is None or value.lanes == 1:
+            machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
+        elif self._has_masks():
+            mask = machine.first_lanes(count, value.lanes)
+            machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
+        else:
+            spare = machine.stack(self.dtype, value.lanes)
+            spare.store(0, value)
+            machine.copy(self.address(offset), spare.address(0), count * dtypes.itemsize(self.dtype))
+
+    def gather(self, offset: Value, stride: Value, lanes: int, count: Value | None) -> Value:
+        spare = self.machine.stack(self.dtype, lanes)
+        spare.store(0, self.machine.const(0, self.dtype, lanes))
+        with self.machine.loop(lanes if count is None else count, "lane") as lane:
+            spare.store(lane, self.load(offset + lane * stride))
+        return spare.load(0, lanes)
+
+    def scatter(self, offset: Value, stride: Value, value: Value, count: Value | None) -> None:
+        spare = self.machine.stack(self.dtype, value.lanes)
+        spare.store(0, value)
+        with self.machine.loop(value.lanes if count is None else count, "lane") as lane:
+            self.store(offset + lane * stride, spare.load(lane))
+
+    def stream(self, offset: Value, value: Value) -> None:
+        """Stores past the cache. The address and the value's size must be multiples of 16 bytes."""
+        machine, value = self.machine, value.to(self.dtype)
+        machine.streams = True
+        count = value.lanes * dtypes.itemsize(self.dtype) // 4
+        cast = tirx.call_intrin(tvm_type("int32", count), "tirx.reinterpret", value.expr)
+        words, address = Value(machine, cast, "int32", count).held(), self.address(offset).held()
+        for at in range(0, count, 4):
+            machine.run(machine.call("stream", "void", address + 4 * at, machine.shuffle([words], range(at, at + 4))))
+
+
+@dataclass(frozen=True)
+class VectorLanes:
+    """The lanes of a vector, for `codegen.lanes`."""
+
+    machine: Machine
+    width: int
+
+    def take(self, value: Value, source: LaneFunction) -> Value:
+        if value.lanes == 1:
+            return value
+        return self.machine.shuffle([value], [source(lane) for lane in range(self.width)])
+
+    def choose(self, test: LaneFunction, if_set: Value, if_zero: Value) -> Value:
+        sides = self.machine.alike(if_set, if_zero, lanes=self.width)
+        return self.machine.shuffle(sides, [lane if test(lane) else lane + self.width for lane in range(self.width)])
+
+
+def assemble(functions: Sequence[Any], target: Target) -> tuple[bytes, str]:
+    """The object file and its LLVM IR. No TVM pass runs: its simplifier is unsound for floats, and LLVM does the rest."""
+    options: dict[str, object] = {"kind": "llvm"}
+    if target.arch.startswith("x86"):
+        options["mcpu"] = target.arch
+    if not target.device:
+        machine = "x86_64" if target.arch.startswith("x86") else target.arch
+        options["mtriple"] = f"{machine}-{'apple-darwin' if sys.platform == 'darwin' else 'linux-gnu'}"
+    llvm = tvm.target.Target(options)
+    named = {str(function.attrs["global_symbol"]): function.with_attr("target", llvm) for function in functions}
+    module = tvm.get_global_func("target.build.llvm")(tvm.IRModule(named), llvm)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "kernel.o"
+        module.write_to_file(str(path), "o")
+        lines = module.inspect_source("ll").splitlines()
+        return path.read_bytes(), "\n".join(line for line in lines if "#dbg_" not in line and " = !DI" not in line)

@@ -1,0 +1,281 @@
+"""Emits one stage as a loop nest."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from scanfold.codegen.builder import Value, Variable
+from scanfold.codegen.cpu.functions import CpuArithmetic
+from scanfold.codegen.cpu.machine import VectorLanes
+from scanfold.codegen.cpu.places import Arrays, Point, Scratch
+from scanfold.codegen.expressions import State as Fields
+from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
+from scanfold.dsl.ir import Array, Index, Input, Merge, Node, Part, Size, State, View
+from scanfold.schedules import algebra
+from scanfold.schedules.cpu_tiling import TRANSPOSE_SIDE, Tiling
+from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Transpose, Write
+
+_RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
+
+
+@dataclass
+class Nests:
+    """`extent` holds how much of each axis is on chip now. `adding` says that a group's sums have begun."""
+
+    arithmetic: CpuArithmetic
+    arrays: Arrays
+    scratch: Scratch
+    tiling: Tiling
+    extent: dict[str, Value]
+    adding: Value
+
+    @contextmanager
+    def loops(self, axes: Sequence[str]) -> Iterator[dict[str, Value]]:
+        with ExitStack() as stack:
+            yield {axis: stack.enter_context(self.arithmetic.builder.loop(self.extent[axis])) for axis in axes}
+
+    def transpose(self, copy: Transpose) -> None:
+        machine, side = self.arithmetic.builder, TRANSPOSE_SIDE
+        old, new = copy.source.axes[-1], copy.target.axes[-1]
+        with (
+            self.loops([axis for axis in copy.source.axes if axis not in (old, new)]) as at,
+            machine.loop((self.extent[new] + (side - 1)) // side) as down,
+            machine.loop((self.extent[old] + (side - 1)) // side) as across,
+        ):
+            corner = at | {new: down * side, old: across * side}
+            source, target = Point(corner, old, side), Point(corner, new, side)
+            rows = [self.scratch.load(copy.source, source.moved(new, corner[new] + k)) for k in range(side)]
+            for half in doublings(side):
+                for k in (k for k in range(side) if not k & half):
+                    pair = rows[k], rows[k + half]
+                    rows[k] = machine.shuffle(pair, [side + j - half if j & half else j for j in range(side)])
+                    rows[k + half] = machine.shuffle(pair, [side + j if j & half else j + half for j in range(side)])
+            for k, row in enumerate(rows):
+                self.scratch.store(copy.target, target.moved(old, corner[old] + k), row)
+
+    def stage(self, stage: Stage) -> None:
+        with self.loops([a for a in self.tiling.capacity if a in stage.domain - {stage.lane, stage.serial}]) as at:
+            if stage.lane is None or stage.lane == stage.serial:
+                _Line(self, stage, Point(at)).run()
+            else:
+                self.vectors(stage, Point(at), lambda point: _Line(self, stage, point).run())
+
+    def vectors(
+        self, stage: Stage, point: Point, body: Callable[[Point], None], between: Callable[[], None] | None = None
+    ) -> None:
+        """Runs `body` on each vector along the stage's lane axis, and `between` after each run of them."""
+        assert stage.lane is not None
+        machine, lane, width = self.arithmetic.builder, stage.lane, self.tiling.width(stage)
+        extent, backward = self.extent[lane], bool(stage.reverse) and stage.serial == lane
+
+        def place(number: Value, count: Value | None = None) -> Point:
+            return Point({**point.at, lane: (number * width).held()}, lane, width, count)
+
+        if not self.tiling.needs_masks(stage):
+            self.count(self._divide(extent + (width - 1), width), backward, lambda n: body(place(n)), between)
+            return
+        whole = self._divide(extent, width)
+        rest = (extent - whole * width).held("rest")
+
+        def ragged() -> None:
+            if rest.known != 0:
+                with machine.unless_known(rest > 0):
+                    body(place(whole, rest))
+
+        if backward:
+            ragged()
+        if whole.known != 0:
+            self.count(whole, backward, lambda number: body(place(number)), between)
+        if not backward:
+            ragged()
+
+    def _divide(self, value: Value, by: int) -> Value:
+        """For a value that is not negative, and a power of two."""
+        if value.known is not None:
+            return value.builder.const(int(value.known) // by, "int64")
+        return (value >> by.bit_length() - 1).held()
+
+    def count(
+        self, count: Value, backward: bool, body: Callable[[Value], None], between: Callable[[], None] | None
+    ) -> None:
+        machine = self.arithmetic.builder
+        if between is None:
+            with machine.loop(count) as step:
+                body((count - 1 - step).held() if backward else step)
+            return
+        with machine.loop(self._divide(count + (_RUN - 1), _RUN), "run") as run:
+            start = (run * _RUN).held()
+            with machine.loop((count - start).min(_RUN).held()) as step:
+                body((count - 1 - start - step if backward else start + step).held())
+            with machine.when(start + _RUN < count):
+                between()
+
+
+class _Line:
+    """The innermost loop of a stage, with the states that stay in registers along it."""
+
+    def __init__(self, nests: Nests, stage: Stage, point: Point) -> None:
+        self.nests, self.stage, self.point = nests, stage, point
+        self.arithmetic, self.machine, self.scratch = nests.arithmetic, nests.arithmetic.builder, nests.scratch
+        self.along = stage.lane is not None and stage.lane == stage.serial
+        self.width = nests.tiling.width(stage)
+        self.running = [job for job in stage.jobs if isinstance(job, Scan | Reduce) and job.fold.axis == stage.serial]
+        self.registers: dict[int, dict[int, Variable]] = {}
+
+    def run(self) -> None:
+        stage, nests, point = self.stage, self.nests, self.point
+        for job in self.running:
+            if isinstance(job, Scan):
+                state = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
+            else:
+                state = self._identity(job)
+            self.registers[id(job)] = {field: self.machine.variable(value, "state") for field, value in state.items()}
+        sums = [job for job in self.running if isinstance(job, Reduce) and algebra.accumulating(job.fold.merge)]
+        steps = nests.tiling.capacity[stage.serial] // (self.width if self.along else 1) if stage.serial else 1
+        between = partial(self._flush, sums) if sums and steps > _RUN else None
+        if (serial := stage.serial) is None:
+            self._step(point)
+        elif self.along:
+            nests.vectors(stage, point, self._step, between)
+        else:
+            nests.count(
+                nests.extent[serial], bool(stage.reverse), lambda at: self._step(point.moved(serial, at)), between
+            )
+        self._flush([job for job in self.running if isinstance(job, Reduce)])
+        for job in self.running:
+            for field, buffer in job.carry.items() if isinstance(job, Scan) else ():
+                self.scratch.store(buffer, point, self.registers[id(job)][field].value)
+
+    def _identity(self, job: Scan | Reduce) -> dict[int, Value]:
+        identity = self.arithmetic.identity(job.fold.merge, job.carry)
+        return {field: value.spread(self.width) for field, value in identity.items()}
+
+    def _state(self, job: Scan | Reduce) -> dict[int, Value]:
+        return {field: variable.get() for field, variable in self.registers[id(job)].items()}
+
+    def _assign(self, job: Scan | Reduce, state: Fields) -> None:
+        for field, variable in self.registers[id(job)].items():
+            variable.set(state[field])
+
+    def _flush(self, jobs: Sequence[Reduce]) -> None:
+        for job in jobs:
+            self._add_to_total(job, self._state(job), self.point)
+            self._assign(job, self._identity(job))
+
+    def _add_to_total(self, job: Reduce, state: Fields, point: Point) -> None:
+        if job.fold.axis == self.stage.lane:
+            state, point = self._across_lanes(job.fold.merge, state), point.scalar()
+        total = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
+        for field, value in self.arithmetic.merge(job.fold.merge, total, state).items():
+            self.scratch.store(job.carry[field], point, value)
+
+    def _across_lanes(self, merge: Merge, state: Fields) -> Fields:
+        """For a commutative merge. A vector of several registers is first halved down to one."""
+        shuffle, width = self.machine.shuffle, self.width
+        state = {field: value.spread(width) for field, value in state.items()}
+        while width > 4:
+            width //= 2
+            low, high = ({f: shuffle([v], range(at, at + width)) for f, v in state.items()} for at in (0, width))
+            state = self.arithmetic.merge(merge, low, high)
+        state = reduce_lanes(VectorLanes(self.machine, width), partial(self.arithmetic.merge, merge), state)
+        return {field: shuffle([value], [0]) for field, value in state.items()}
+
+    def _step(self, point: Point) -> None:
+        values: dict[Node, Value] = {}
+        written: dict[Array, dict[Part, Value]] = {}
+
+        def compute(nodes: Mapping[int, Node]) -> dict[int, Value]:
+            found = self.arithmetic.evaluate(nodes.values(), values, partial(self._leaf, point))
+            return dict(zip(nodes, found, strict=True))
+
+        self._prefetch(point)
+        for job in self.stage.jobs:
+            match job:
+                case Keep(node, buffer):
+                    self.scratch.store(buffer, point, compute({0: node})[0])
+                case Write(store, node):
+                    written.setdefault(store.array, {})[store.part] = compute({0: node})[0]
+                case Reduce():
+                    self._reduce(job, compute(job.elements), point)
+                case Scan():
+                    scan = self._scan_along if self.along else self._scan_in_order
+                    for view, state in scan(job, compute(job.elements), point).items():
+                        for field, value in state.items():
+                            node = State(job.fold, field, view)
+                            values[node] = value.to(node.dtype).held()
+        for array, parts in written.items():
+            self._write(array, parts, point)
+
+    def _prefetch(self, point: Point) -> None:
+        for array, axis, distance, lines in self.nests.tiling.prefetches(self.stage):
+            ahead = point.moved(axis, self.machine.operand(point.at.get(axis, 0)) + distance)
+            address = self.nests.arrays.address(array, ahead).held()
+            for line in range(lines):
+                self.machine.prefetch(address + 64 * line)
+
+    def _leaf(self, point: Point, node: Node) -> Value | None:
+        arrays = self.nests.arrays
+        if node in self.stage.sources:
+            return self.scratch.load(self.stage.sources[node], point, node.axes).to(node.dtype).held()
+        match node:
+            case Input(array, part):
+                return arrays.load(array, part, point)
+            case Index(axis):
+                return self.machine.ramp(arrays.position(axis, point), point.width if axis == point.lane else 1).held()
+            case Size(axis):
+                return arrays.sizes[axis]
+        return None
+
+    def _write(self, array: Array, parts: dict[Part, Value], point: Point) -> None:
+        machine, nests, launch = self.machine, self.nests, self.nests.tiling.launch
+        if launch.sums(array):
+            total = machine.variable(parts[None].spread(point.width), "sum")
+            with machine.when(nests.adding):
+                total.set(total.value + nests.arrays.load(array, None, point))
+            parts = {None: total.value}
+        first = machine.const(True, "bool")
+        for axis in launch.repeats(array):
+            first &= nests.arrays.position(axis, Point()).equals(0)
+        with machine.unless_known(first):
+            nests.arrays.store(array, parts, point, nests.tiling.streams(array))
+
+    def _padded(self, job: Scan | Reduce, elements: Fields, point: Point) -> Fields:
+        """The lanes past the end of the folded axis hold the identity."""
+        if point.count is None or job.fold.axis != point.lane:
+            return elements
+        mask, identity = (
+            self.machine.first_lanes(point.count, point.width),
+            self.arithmetic.identity(job.fold.merge, elements),
+        )
+        return {field: self.machine.select(mask, value, identity[field]).held() for field, value in elements.items()}
+
+    def _reduce(self, job: Reduce, elements: Fields, point: Point) -> None:
+        elements = self._padded(job, elements, point)
+        if job.fold.axis == self.stage.serial:
+            self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
+        else:
+            self._add_to_total(job, elements, point)
+
+    def _scan_in_order(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
+        before = self._state(job)
+        after = self.arithmetic.merge(job.fold.merge, before, elements)
+        self._assign(job, after)
+        return {"before": before, "after": after}
+
+    def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
+        """The lanes are scanned apart from the carry, so the only chain from vector to vector is one scalar merge."""
+        fold, lanes = job.fold, VectorLanes(self.machine, point.width)
+        merge = partial(self.arithmetic.merge, fold.merge)
+        elements = {field: value.spread(point.width) for field, value in self._padded(job, elements, point).items()}
+        local = scan_lanes(lanes, merge, elements, fold.reverse)
+        carry = self._state(job)
+        last = 0 if fold.reverse else point.width - 1
+        self._assign(
+            job, merge(carry, {field: self.machine.shuffle([value], [last]) for field, value in local.items()})
+        )
+        start = {field: value.to(fold.merge.identity[field].dtype).held() for field, value in carry.items()}
+        views: dict[View, Fields] = {"after": merge(start, local)}
+        if any(State(fold, field, "before") in self.nests.tiling.launch.nodes for field in carry):
+            views["before"] = shift_lanes(lanes, views["after"], start, fold.reverse)
+        return views

@@ -1,0 +1,190 @@
+"""The CPU's schedule space, and the launches that a schedule makes."""
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from functools import lru_cache
+
+from scanfold.dsl.errors import ArgumentError
+from scanfold.dsl.ir import Fold, Node, State, apply, is_map, rewrite
+from scanfold.schedules import algebra, cpu_costs, hazards, rewrites
+from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
+from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
+from scanfold.schedules.passes import passes
+from scanfold.schedules.plan import bucket
+from scanfold.schedules.splitting import split_sweep
+from scanfold.schedules.steps import Estimate, Schedule, Step
+from scanfold.schedules.targets import Target
+
+__all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
+_UNROLLS = (1, 2, 4, 8)
+_RESIDENT_TILES = (8, 16, 32, 64, 256, 1024, 4096, 16384, 65536, 262144)  # Few, so that many lengths share code.
+_ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
+_STREAMING_BYTES = 1 << 22
+
+
+def _positions(launch: Launch, schedule: CpuSchedule) -> int:
+    extents = dict(launch.inner) | {launch.sweep: schedule.tile} | {schedule.rows or "": schedule.block}
+    return max(volume(axes & set(extents), extents) for axes in {node.axes for node in launch.nodes})
+
+
+def _row_axes(launch: Launch, sizes: Sizes) -> list[str | None]:
+    """A block pays along the axis that arrays are contiguous in, and along any that some operand is shared by."""
+    if launch.group:
+        return [launch.group.axis]
+    axes = [axis for axis in launch.parallel if not (launch.split and axis == launch.split.part)]
+    busy = [axis for axis in axes if sizes[axis] > 1]
+    arrays = [array for array in (*launch.reads, *launch.writes) if launch.sweep in array.axes]
+    useful = [axis for axis in busy if any(axis == array.unit or axis not in array.axes for array in arrays)]
+    return list(dict.fromkeys([*useful[-3:], *(busy or axes)[-1:]])) or [None]
+
+
+def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedule]:
+    """Schedules with every choice made but for splitting and streaming."""
+    register, length = target.vector_bytes // 4, sizes[launch.sweep]
+    whole = next((tile for tile in _RESIDENT_TILES if tile >= length), None)
+    several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
+
+    def tiles(candidates: tuple[int, ...]) -> list[tuple[int, bool]]:
+        shorter = [(tile, False) for tile in candidates if tile < length]
+        return shorter + ([(whole, True)] if whole and (several or whole <= 4 * max(candidates)) else [])
+
+    for rows in _row_axes(launch, sizes):
+        count = sizes[rows] if rows else 1
+        for unroll in _UNROLLS:
+            width = register * unroll
+            for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):
+                blocks = {1, 4, 16} if launch.inner or tile > 256 else {1, 16, 64}
+                for block in sorted({min(block, count) for block in blocks}):
+                    if width <= max(register, tile, *(size for _, size in launch.inner)) and tile * block <= 1 << 18:
+                        yield CpuSchedule(launch.sweep, rows, block, tile, unroll, resident)
+            for axis, size in launch.inner:
+                if width <= max(register, size):
+                    for tile, resident in tiles((64, 256)):
+                        yield CpuSchedule(axis, rows, min(4, count), tile, unroll, resident)
+            if rows and count > 1 and width <= max(register, count):
+                contiguous = any(array.unit == rows and launch.sweep in array.axes for array in launch.reads)
+                wide = (256, 1024, 4096) if contiguous else (2 * width,)
+                for block in sorted({min(block, count) for block in (width, *wide)}):
+                    for tile, resident in tiles((4, 16, 64) if contiguous else (32, 64, 128, 256)):
+                        if tile * block <= 1 << 18:
+                            yield CpuSchedule(rows, rows, block, tile, unroll, resident)
+
+
+def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
+    length, rows = sizes[launch.sweep], volume(launch.parallel, sizes)
+    found = [schedule for schedule in _shapes(launch, sizes, target) if _positions(launch, schedule) <= _ON_CHIP_LIMIT]
+    several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
+    for schedule in [] if launch.split else list(found):
+        if schedule.resident or not (several or rows < 4 * cpu_costs.CORES * schedule.block):
+            continue
+        if several and schedule.lanes == launch.sweep:
+            found.append(replace(schedule, split=schedule.tile, resident=True))
+        elif length >= 64 * schedule.tile:
+            found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
+    written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
+    if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
+        found += [replace(schedule, streaming=True) for schedule in found]
+    return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
+
+
+def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> Schedule:
+    if not isinstance(schedule, CpuSchedule):
+        raise ArgumentError(f"{schedule!r} is not a schedule for the CPU. Take one from `schedules` for this target")
+
+    def require(holds: bool, rule: str) -> None:
+        if not holds:
+            raise ArgumentError(f"{schedule!r} does not fit this kernel: {rule}")
+
+    for name in (found.name for found in fields(schedule) if found.type is int):
+        value = getattr(schedule, name)
+        require(
+            type(value) is int and value == bucket(value) and (value > 0 or name == "split"),
+            f"`{name}` must be a power of two",
+        )
+    require(schedule.unroll in _UNROLLS, f"`unroll` must be one of {_UNROLLS}")
+    allowed = [launch.group.axis] if launch.group else [None, *launch.parallel]
+    if schedule.rows not in allowed and (schedule.rows is None or schedule.rows.startswith("_")):
+        # Batch axes are numbered, and other arguments may have fewer.
+        moved = _row_axes(launch, sizes)[0]
+        schedule = replace(schedule, rows=moved, lanes=moved if schedule.lanes == schedule.rows else schedule.lanes)
+    require(schedule.rows in allowed, f"`rows` must be one of {allowed}")
+    lanes = [launch.sweep, schedule.rows, *(axis for axis, _ in launch.inner)]
+    require(schedule.lanes is None or schedule.lanes in lanes, f"`lanes` must be one of {lanes}")
+    require(_positions(launch, schedule) <= _ON_CHIP_LIMIT, f"a block's tile may have {_ON_CHIP_LIMIT:,} positions")
+    length = min(sizes[launch.sweep], schedule.split or sizes[launch.sweep])
+    return replace(
+        schedule, resident=schedule.resident and length <= schedule.tile, block=schedule.block if schedule.rows else 1
+    )
+
+
+def estimate(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> Estimate:
+    assert isinstance(schedule, CpuSchedule)
+    launches = _launches(launch, sizes, schedule, target)
+    known = with_parts(sizes, launches)
+    tilings = [Tiling(part, _schedule_of(part, launch, known, schedule, target), target) for part in launches]
+    return cpu_costs.estimate(launch, tilings, known)
+
+
+def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> list[Step]:
+    assert isinstance(schedule, CpuSchedule)
+    launches = _launches(launch, sizes, schedule, target)
+    known = with_parts(sizes, launches)
+    return [Step(part, _schedule_of(part, launch, known, schedule, target)) for part in launches]
+
+
+def _schedule_of(part: Launch, whole: Launch, sizes: Sizes, schedule: CpuSchedule, target: Target) -> CpuSchedule:
+    """The launches that merge the parts of a split sweep are small, and need no choice."""
+    if part.sweep == whole.sweep:
+        return replace(schedule, split=0)
+    across = schedule.lanes != whole.sweep
+    return CpuSchedule(schedule.lanes if across else part.sweep, schedule.rows, schedule.block if across else 1, 64)
+
+
+def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Target) -> tuple[Launch, ...]:
+    if launch.group:
+        others = volume(launch.parallel, sizes) // sizes[launch.group.axis]
+        groups = bucket(-(-4 * cpu_costs.CORES // others))
+        launch = replace(
+            launch, group=replace(launch.group, span=max(sizes[launch.group.axis] // groups, schedule.block))
+        )
+    lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
+    return _rewritten(launch, lanes, schedule.split)
+
+
+@lru_cache(maxsize=256)
+def _rewritten(launch: Launch, lanes: int, split: int) -> tuple[Launch, ...]:
+    """`lanes` is how many elements of the sweep are merged apart from the carry."""
+    fast, reorders = launch, lanes > 1 or split > 0
+    if split:
+        from scanfold.schedules.one_pass import one_pass
+
+        fast = one_pass(launch)
+    if reorders:
+        fast = rewrites.widen_where(fast, lambda fold: algebra.is_coupled(fold.merge) and not fold.merge.commutative)
+    fast = hazards.checked(fast, launch, None if split else lanes)
+    parts = split_sweep(fast, split) if split else [fast]
+    return tuple(_cheapened(part, reorders) for part in parts)
+
+
+def _cheapened(launch: Launch, reorders: bool) -> Launch:
+    launch = rewrites.leader_first(launch)
+    launch = rewrites.with_quick_merges(rewrites.field_by_field(launch) if reorders else launch, _quicker_exp)
+    return launch.with_roots(rewrite(launch.roots, _quicker_exp))
+
+
+def _is_greatest(top: Node, value: Node) -> bool:
+    if not (isinstance(top, State) and top.view != "before" and isinstance(fold := top.fold, Fold)):
+        return is_map(top, "maximum") and value in top.args
+    result = fold.merge.results[top.field]
+    both = {fold.merge.left[top.field], fold.merge.right[top.field]}
+    return is_map(result, "maximum", "fmax") and set(result.args) == both and fold.elements[top.field] is value
+
+
+def _quicker_exp(node: Node) -> Node:
+    """An exponent that cannot be positive needs no care for overflow."""
+    if not is_map(node, "exp"):
+        return node
+    (exponent,) = node.args
+    negated = is_map(exponent, "neg") and is_map(exponent.args[0], "abs")
+    below_top = is_map(exponent, "sub", "gap") and _is_greatest(exponent.args[1], exponent.args[0])
+    return apply("fexp", exponent) if negated or below_top else node

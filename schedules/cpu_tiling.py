@@ -1,0 +1,110 @@
+"""The CPU's schedule, and what follows from one: stages, vector widths, buffer sizes and units of work."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+from scanfold.dsl import dtypes
+from scanfold.dsl.ir import Array, Input, Map
+from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.launches import Launch
+from scanfold.schedules.plan import bucket
+from scanfold.schedules.stages import Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
+from scanfold.schedules.steps import Schedule
+from scanfold.schedules.targets import Target
+
+TRANSPOSE_SIDE = 8
+CACHE_LINE = 64
+_CAREFUL_TILE = 256
+
+
+@dataclass(frozen=True)
+class CpuSchedule(Schedule):
+    """
+    lanes:      the axis that folds put across the vector lanes: the sweep, `rows`, or an inner axis.
+    rows:       the parallel axis along which `block` rows are worked on together.
+    tile:       how much of the sweep is on chip at a time.
+    unroll:     how many registers make up one vector.
+    resident:   whether the tile holds a whole row, so that it is read once and costly values are kept between passes.
+    split:      if not 0, the sweep is cut into parts of this length, which threads share.
+    streaming:  whether results are written past the cache.
+    """
+
+    lanes: str | None
+    rows: str | None = None
+    block: int = 1
+    tile: int = 1024
+    unroll: int = 1
+    resident: bool = False
+    split: int = 0
+    streaming: bool = False
+
+
+_pipeline = lru_cache(maxsize=256)(pipeline)
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    launch: Launch
+    schedule: CpuSchedule
+    target: Target
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return _pipeline(self.launch, self.schedule.rows, self.schedule.lanes, self.schedule.resident)
+
+    def careful(self) -> "Tiling":
+        """How a row is redone: by itself, with no vectors."""
+        return Tiling(self.launch.careful(), CpuSchedule(None, self.schedule.rows, tile=_CAREFUL_TILE), self.target)
+
+    @cached_property
+    def extents(self) -> dict[str, int]:
+        """The most of each axis that is on chip, outermost loop first."""
+        rows = {self.schedule.rows: self.schedule.block} if self.schedule.rows else {}
+        return rows | dict(self.launch.inner) | {self.launch.sweep: self.schedule.tile}
+
+    @cached_property
+    def capacity(self) -> dict[str, int]:
+        """`extents`, rounded up so that buffers hold whole vectors."""
+        multiples = dict.fromkeys(self.extents, 1)
+        for nest in self.pipeline.nests:
+            if isinstance(nest, Transpose):
+                for buffer in (nest.source, nest.target):
+                    multiples[buffer.axes[-1]] = max(multiples[buffer.axes[-1]], TRANSPOSE_SIDE)
+            elif nest.lane:
+                multiples[nest.lane] = max(multiples[nest.lane], self.width(nest))
+        return {axis: -(-extent // multiples[axis]) * multiples[axis] for axis, extent in self.extents.items()}
+
+    @cached_property
+    def units(self) -> tuple[tuple[str, int], ...]:
+        """Each parallel axis, and how many of its positions one unit of work takes."""
+        span = self.launch.group.span if self.launch.group else self.schedule.block
+        return tuple((axis, span if axis == self.schedule.rows else 1) for axis in self.launch.parallel)
+
+    @cached_property
+    def register_lanes(self) -> int:
+        """Registers are sized for the narrowest float that is computed with."""
+        sizes = [dtypes.itemsize(node.dtype) for node in self.launch.nodes if node.axes and node.dtype[:5] == "float"]
+        return self.target.vector_bytes // min(sizes, default=4)
+
+    def width(self, stage: Stage) -> int:
+        if stage.lane is None:
+            return 1
+        unroll = self.schedule.unroll if self.launch.sweep in stage.domain else 1
+        return min(self.register_lanes * unroll, bucket(self.extents[stage.lane]))
+
+    def needs_masks(self, stage: Stage) -> bool:
+        """Whether lanes past the end would matter. In buffers they do not."""
+        loads = any(isinstance(node, Input) and stage.lane in node.axes for node in stage.nodes)
+        folds = any(isinstance(job, Scan | Reduce) and job.fold.axis == stage.lane for job in stage.jobs)
+        return loads or folds or any(isinstance(job, Write) for job in stage.jobs)
+
+    def streams(self, array: Array) -> bool:
+        return self.schedule.streaming and array.role == "result" and self.launch.sweep in array.axes
+
+    def prefetches(self, stage: Stage) -> list[tuple[Array, str, int, int]]:
+        """What a stage asks the cache for at each step: an array, an axis, how far ahead, and how many lines."""
+        return []
+
+
+def operations(stage: Stage) -> int:
+    return sum(PRIMITIVES[node.primitive].cost for node in stage.nodes if isinstance(node, Map))

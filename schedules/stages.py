@@ -1,0 +1,365 @@
+"""Cuts a launch into stages: loop nests over what is on chip, joined by small buffers.
+
+On chip are a block of rows, a tile of the sweep, and the inner axes. Each stage puts one of its axes across the
+vector lanes, and a value that the next stage wants across another is transposed between them. A value is computed
+in a stage with exactly its own axes, so nothing is recomputed along an axis that it lacks.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from scanfold.dsl import dtypes
+from scanfold.dsl.ir import Fold, Input, Map, Node, State, Store, is_map, total, walk
+from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules import algebra
+from scanfold.schedules.launches import Launch
+from scanfold.schedules.passes import passes
+
+_WORTH_KEEPING = 6  # The cost of a primitive from which storing its result beats computing it again.
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """On-chip memory, dense in the order of its axes."""
+
+    dtype: str
+    axes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Keep:
+    node: Node
+    buffer: Buffer
+
+
+@dataclass(frozen=True)
+class Write:
+    store: Store
+    node: Node
+
+
+@dataclass(frozen=True)
+class Scan:
+    """Advances a fold in order. `carry` holds each live field's state between tiles."""
+
+    fold: Fold
+    carry: dict[int, Buffer]
+    elements: dict[int, Node]
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """Merges elements, in any order, into `carry`."""
+
+    fold: Fold
+    carry: dict[int, Buffer]
+    elements: dict[int, Node]
+
+
+Job = Keep | Write | Scan | Reduce
+
+
+@dataclass(eq=False)
+class Stage:
+    """Loops over `domain`, with `serial` innermost and `lane` across the lanes. `sources` are read from buffers."""
+
+    domain: frozenset[str]
+    lane: str | None
+    serial: str | None
+    reverse: bool | None = None
+    jobs: list[Job] = field(default_factory=list)
+    sources: dict[Node, Buffer] = field(default_factory=dict)
+    nodes: dict[Node, None] = field(default_factory=dict)  # What it computes, or loads from arrays.
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose:
+    source: Buffer
+    target: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Runs `body` on each tile. Before it, `saved` carries go to the tile's checkpoint, and `restored` come from one."""
+
+    reverse: bool
+    body: list["Stage | Transpose"]
+    saved: tuple[Buffer, ...]
+    restored: tuple[tuple[Buffer, Buffer], ...]  # Each with the carry whose checkpoint it is.
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """All the work on one block of rows. `suspect` then says which of them to redo."""
+
+    items: tuple[Stage | Transpose | Sweep, ...]
+    suspect: Buffer | None
+
+    @property
+    def nests(self) -> list[Stage | Transpose]:
+        return [nest for item in self.items for nest in (item.body if isinstance(item, Sweep) else [item])]
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        found: list[Buffer] = []
+        for nest in self.nests:
+            if isinstance(nest, Transpose):
+                found.append(nest.target)
+            else:
+                found += [job.buffer for job in nest.jobs if isinstance(job, Keep)]
+        return found
+
+
+def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool) -> Pipeline:
+    """
+    rows:      the parallel axis that a block runs along.
+    lanes:     the axis that scans put across the lanes. With None, all is scalar and every fold runs in order.
+    resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
+    """
+    return _Stager(launch, rows, lanes, resident).run()
+
+
+class _Stager:
+    def __init__(self, launch: Launch, rows: str | None, lanes: str | None, resident: bool) -> None:
+        self.launch, self.rows, self.lanes, self.resident = launch, rows, lanes, resident
+        self.inner = frozenset(axis for axis, _ in launch.inner)
+        self.order = (*([rows] if rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
+        self.once: list[Stage | Transpose] = []
+        self.tile: list[Stage | Transpose] = []
+        self.makers: dict[Node, Stage] = {}  # The stage that has each value in its registers, or that finishes it.
+        self.kept: dict[Node, list[tuple[Buffer, Stage | Transpose]]] = {}
+        self.carries: dict[Fold, dict[int, Buffer]] = {}
+
+    def run(self) -> Pipeline:
+        launch, items = self.launch, list[Stage | Transpose | Sweep]()
+        checkpoints: dict[Fold, dict[int, Buffer]] = {}
+        for trip in passes(launch):
+            for fold in launch.folds:
+                if fold in (*trip.carried, *trip.replayed) and fold not in self.carries:
+                    self._fold(fold)
+            for store in trip.stores:
+                self._write(store)
+            saved, restored = list[Buffer](), list[tuple[Buffer, Buffer]]()
+            for fold in () if self.resident else trip.checkpointed:
+                checkpoints[fold] = self.carries[fold]
+                saved += self.carries[fold].values()
+            for fold in () if self.resident else trip.replayed:
+                restored += zip(self.carries[fold].values(), checkpoints[fold].values(), strict=True)
+            items += [*self.once, Sweep(trip.reverse, self.tile, tuple(saved), tuple(restored))]
+            self.once, self.tile = [], []
+            for fold in trip.finished:
+                for index, buffer in self.carries[fold].items():
+                    self.kept[State(fold, index, "final")] = [(buffer, Stage(frozenset(), None, None))]
+            if not self.resident:
+                self.makers = {node: stage for node, stage in self.makers.items() if launch.sweep not in stage.domain}
+                self.kept = {node: found for node, found in self.kept.items() if launch.sweep not in node.axes}
+                self.carries = {fold: carry for fold, carry in self.carries.items() if launch.sweep not in fold.axes}
+        for store in launch.stores:
+            if launch.sweep not in store.array.axes:
+                self._write(store)
+        suspect = None
+        if launch.redo:
+            suspect = Buffer("bool", (self.rows,) if self.rows else ())
+            self._fill(suspect, launch.redo.condition)
+        return Pipeline((*items, *self.once), suspect)
+
+    def _chip(self, axes: Iterable[str]) -> frozenset[str]:
+        return frozenset(axes).intersection(self.order)
+
+    def _body(self, domain: Iterable[str]) -> list[Stage | Transpose]:
+        return self.tile if self.launch.sweep in domain else self.once
+
+    def _buffer(self, dtype: str, domain: Iterable[str], last: str | None) -> Buffer:
+        axes = [axis for axis in self.order if axis in domain]
+        if last not in axes and self.rows in axes and self.launch.sweep not in axes:
+            last = self.rows
+        return Buffer(dtype, tuple(sorted(axes, key=lambda axis: axis == last)))
+
+    def _write(self, store: Store) -> None:
+        node, domain, unit = store.value, self._chip(store.array.axes), store.array.unit
+        if self.launch.sums(store) and self.rows:
+            node = total("add", node, [self.rows])
+        stage = self._place([node], domain, lane=unit if unit in domain else None)
+        stage.jobs.append(Write(store, node))
+
+    def _fill(self, buffer: Buffer, node: Node) -> Stage:
+        stage = self._place([node], frozenset(buffer.axes), lane=buffer.axes[-1] if buffer.axes else None)
+        stage.jobs.append(Keep(node, buffer))
+        return stage
+
+    def _in_any_order(self, fold: Fold) -> bool:
+        if fold.axis != self.launch.sweep:
+            return True
+        if self.lanes is None or fold in self.launch.scans or not fold.merge.commutative:
+            return False
+        first = fold.merge.results[0]
+        plain = len(fold.elements) == 1 and is_map(first, "add", "or", *algebra.SELECTIONS)
+        return self.lanes == fold.axis or (plain and set(first.args) == {*fold.merge.left, *fold.merge.right})
+
+    def _fold(self, fold: Fold) -> None:
+        merge, sweep, unordered = fold.merge, self.launch.sweep, self._in_any_order(fold)
+        used = self.launch.used_fields(fold) or (0,)
+        tree = unordered or self.lanes == sweep
+        live = merge.closure(used, ("left", "right") if unordered else ("left",))
+        read = {operand.field for index in live for operand in merge.reads[index] if operand.side == "right"}
+        elements = {index: fold.elements[index] for index in (merge.closure(used) if tree else sorted(read))}
+        nodes = (*elements.values(), *(fold.initial[index] for index in live))
+        domain = self._chip(axis for node in nodes for axis in node.axes) | {fold.axis}
+        wide = algebra.accumulating(merge) if fold.axis == sweep else frozenset()
+        if domain & self.inner and not tree:  # Here arithmetic is the bound, and what decays does not drift.
+            wide = frozenset(index for index in wide if not algebra.gains(merge, [index]))
+        starts = (
+            [self._needs([fold.initial[index]], domain - {fold.axis}) for index in live] if fold.axis != sweep else []
+        )
+        after = [node for needs in starts for node in needs]
+        if unordered:
+            stage = self._place(list(elements.values()), domain, over=fold.axis, after=after)
+        else:
+            lane = self.lanes if self.lanes in domain else False
+            stage = self._place(list(elements.values()), domain, lane=lane, over=sweep, reverse=fold.reverse)
+        carry = self.carries[fold] = {}
+        for index in live:
+            dtype = "float64" if index in wide else merge.identity[index].dtype
+            carry[index] = self._buffer(dtype, domain - {fold.axis}, stage.lane)
+            if fold.axis == sweep:
+                self._fill(carry[index], fold.initial[index])
+            else:
+                self._fill_before(stage, carry[index], fold.initial[index])
+                self.kept[State(fold, index, "final")] = [(carry[index], stage)]
+            if not unordered:
+                self.makers |= {State(fold, index, "before"): stage, State(fold, index, "after"): stage}
+        stage.jobs.append((Reduce if unordered else Scan)(fold, carry, elements))
+
+    def _fill_before(self, stage: Stage, buffer: Buffer, node: Node) -> None:
+        lane = buffer.axes[-1] if buffer.axes and self.lanes else None
+        fill, body = Stage(frozenset(buffer.axes), lane, lane), self._body(stage.domain)
+        body.insert(body.index(stage), fill)
+        self._connect(fill, [node], self._needs([node], fill.domain))
+        fill.jobs.append(Keep(node, buffer))
+
+    def _needs(self, roots: Sequence[Node], domain: frozenset[str]) -> list[Node]:
+        """What a stage over `domain` takes from other stages, each of which exists on return."""
+
+        def is_taken(node: Node) -> bool:
+            if not isinstance(node, Map):
+                return isinstance(node, State)
+            costly = PRIMITIVES[node.primitive].cost >= _WORTH_KEEPING
+            return self._chip(node.axes) < domain or (costly and node in self.makers)
+
+        needs = [node for node in walk(roots, is_taken) if is_taken(node)]
+        for node in needs:
+            if node in self.kept or node in self.makers:
+                continue
+            if isinstance(node, State):
+                self._fold(node.fold)
+            else:
+                self._place([node], self._chip(node.axes))
+        return needs
+
+    def _place(
+        self,
+        roots: Sequence[Node],
+        domain: frozenset[str],
+        lane: str | bool | None = None,
+        over: str | None = None,
+        reverse: bool | None = None,
+        after: Sequence[Node] = (),
+    ) -> Stage:
+        """The stage that computes `roots`: one that exists if they fit there, else a new one, as early as may be.
+
+        `lane` is the axis that must be across the lanes: False for none, None for any. `over` is the axis folded.
+        """
+        body, needs = self._body(domain), self._needs(roots, domain)
+        required = lane is not None and self.lanes is not None
+        chosen = (
+            lane if isinstance(lane, str) else self._natural_lane(roots, needs, domain, over) if lane is None else None
+        )
+        chosen = chosen if self.lanes else None
+
+        def position(node: Node) -> int:
+            maker = self.makers.get(node) or self.kept[node][0][1]
+            return body.index(maker) if maker in body else -1
+
+        streamed = max((position(node) for node in needs if node in self.makers), default=-1)
+        finished = max(
+            (position(node) for node in (*needs, *after) if node not in self.makers or node in after), default=-1
+        )
+        for index in range(max(streamed, finished + 1), len(body)):
+            stage = body[index]
+            if not isinstance(stage, Stage) or stage.domain != domain or (required and stage.lane != chosen):
+                continue
+            if reverse is not None and (stage.serial != over or stage.reverse not in (None, reverse)):
+                continue
+            if index == streamed or (stage.lane == chosen and stage.serial == (over or chosen)):
+                break
+        else:
+            stage = Stage(domain, chosen, over or chosen)
+            index = max(streamed, finished) + 1
+            while index < len(body) and isinstance(body[index], Transpose):
+                index += 1
+            body.insert(index, stage)
+        stage.reverse = stage.reverse if reverse is None else reverse
+        self._connect(stage, roots, needs)
+        return stage
+
+    def _natural_lane(
+        self, roots: Sequence[Node], needs: Sequence[Node], domain: frozenset[str], over: str | None
+    ) -> str | None:
+        """The axis along which the largest operand lies in memory, unless the schedule names another for folds."""
+        if over and self.lanes in domain and self.lanes != self.launch.sweep:
+            return self.lanes
+        offers: list[tuple[bool, int, bool, str | None]] = []
+        for node in walk(roots, set(needs).__contains__):
+            rank = self.launch.sweep in node.axes, len(self._chip(node.axes))
+            if isinstance(node, Input):
+                offers.append((*rank, True, node.array.unit))
+            elif node in needs and node in self.makers:
+                offers.append((*rank, False, self.makers[node].lane))
+            elif node in needs and self.kept[node][0][0].axes:
+                offers.append((*rank, False, self.kept[node][0][0].axes[-1]))
+        usable = sorted((offer for offer in offers if offer[3] in domain), key=lambda offer: offer[:3])
+        if usable:
+            return usable[-1][3]
+        return next((axis for axis in (self.lanes, *reversed(self.order)) if axis in domain), None)
+
+    def _connect(self, stage: Stage, roots: Sequence[Node], needs: Sequence[Node]) -> None:
+        for node in walk(roots, lambda node: node in needs or node in stage.sources or node in stage.nodes):
+            if node in stage.sources or node in stage.nodes or (node in needs and self.makers.get(node) is stage):
+                continue
+            if node in needs or (isinstance(node, Input) and self._stage_input(node, stage)):
+                stage.sources[node] = self._source(node, stage.lane)
+            else:
+                stage.nodes[node] = None
+                if isinstance(node, Map) and self._chip(node.axes) == stage.domain:
+                    self.makers.setdefault(node, stage)
+
+    def _stage_input(self, node: Input, reader: Stage) -> bool:
+        """Copies an input on chip first where that saves gathering or converting its elements again and again."""
+        domain, unit = self._chip(node.axes), node.array.unit
+        gathered = reader.lane in domain and (reader.lane != unit or node.part is not None)
+        converted = node.array.dtype in dtypes.HALVES and reader.lane not in domain and self.launch.sweep in domain
+        transposed = gathered and reader.lane != unit and unit in domain
+        if self.lanes is None or not (transposed or ((gathered or converted) and domain < reader.domain)):
+            return False
+        if node not in self.kept:
+            lane = unit if unit in domain else reader.lane if gathered else self.launch.sweep
+            buffer = self._buffer(node.dtype, domain, lane)
+            stage = Stage(domain, lane, lane, jobs=[Keep(node, buffer)], nodes={node: None})
+            self._body(domain).insert(0, stage)
+            self.kept[node] = [(buffer, stage)]
+        return True
+
+    def _source(self, node: Node, lane: str | None) -> Buffer:
+        """A buffer that holds `node`, contiguous along `lane` if it has that axis."""
+        if node not in self.kept:
+            maker = self.makers[node]
+            self.kept[node] = [(self._buffer(node.dtype, maker.domain, maker.lane), maker)]
+            maker.jobs.append(Keep(node, self.kept[node][0][0]))
+        for buffer, _ in self.kept[node]:
+            if lane not in node.axes or lane not in buffer.axes[:-1]:
+                return buffer
+        source, producer = self.kept[node][0]
+        copy, body = Transpose(source, self._buffer(source.dtype, source.axes, lane)), self._body(source.axes)
+        body.insert(body.index(producer) + 1 if producer in body else 0, copy)
+        self.kept[node].append((copy.target, copy))
+        return copy.target
