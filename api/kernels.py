@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import update_wrapper
 from typing import TYPE_CHECKING, Any
 
+from scanfold.calls import Caller
 from scanfold.dsl.errors import definition_line, spec_error
 from scanfold.runtime.dispatch import Dispatcher
 from scanfold.runtime.specs import Spec
@@ -17,19 +18,33 @@ if TYPE_CHECKING:
     from scanfold.verification import Verification
 
 
-class Kernel:
-    """Call it with NumPy arrays or torch tensors. Each method takes the arguments of a call first."""
+class Kernel(Caller):
+    """Call it with NumPy arrays or torch tensors. Each method takes the arguments of a call first.
+
+    With `backward=True`, a method is about the backward of that call. Compiled, it takes a cotangent for each float
+    result and then the kernel's arguments.
+    """
 
     def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self._dispatch = Dispatcher(spec)
+        super().__init__(Dispatcher(spec))
         update_wrapper(self, spec.function, updated=())
 
     def __repr__(self) -> str:
         return f"<scanfold kernel {self.spec.name}>"
 
-    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return self._dispatch(args, kwargs, out)
+    def __reduce__(self) -> str:
+        """Pickled by name, as a function is."""
+        return str(self.__dict__["__qualname__"])
+
+    def _gathered(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any], backward: bool, saving: bool = True
+    ) -> tuple[Spec, Mapping[str, Any]]:
+        values = self.spec.gather(args, kwargs)
+        if not backward:
+            return self.spec, values
+        from scanfold.backward import backward_call
+
+        return backward_call(self.spec, values, saving)
 
     def reference(self, *args: Any, **kwargs: Any) -> Any:
         """The same program as a plain sequential loop in float64, in NumPy. It updates nothing in place."""
@@ -44,32 +59,44 @@ class Kernel:
         return verify(self.spec, self._dispatch, args, kwargs)
 
     def explain(
-        self, *args: Any, target: str | None = None, schedule: Schedule | str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        target: str | None = None,
+        schedule: Schedule | str | None = None,
+        backward: bool = False,
+        **kwargs: Any,
     ) -> str:
         """The launches and passes, the bytes moved, the schedule and what bounds it."""
         from scanfold.explaining import explain
 
-        return str(explain(self.spec, self.spec.gather(args, kwargs), target, schedule))
+        return str(explain(*self._gathered(args, kwargs, backward), target, schedule))
 
-    def schedules(self, *args: Any, target: str | None = None, **kwargs: Any) -> list[Schedule]:
+    def schedules(self, *args: Any, target: str | None = None, backward: bool = False, **kwargs: Any) -> list[Schedule]:
         """The legal schedules, the cost model's choice first."""
         from scanfold.tuning import schedules
 
-        return schedules(self.spec, self.spec.gather(args, kwargs), target)
+        return schedules(*self._gathered(args, kwargs, backward), target)
 
     def compile(
-        self, *args: Any, target: str | None = None, schedule: Schedule | str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        target: str | None = None,
+        schedule: Schedule | str | None = None,
+        backward: bool = False,
+        **kwargs: Any,
     ) -> Compiled:
         """Compiles for a target and a schedule: call the result, read `.source`, `.emit` it or `.simulate` it."""
         from scanfold.compiled import Compiled
 
-        return Compiled(self.spec, self.spec.gather(args, kwargs), target, schedule)
+        return Compiled(*self._gathered(args, kwargs, backward, saving=False), target, schedule)
 
-    def tune(self, *args: Any, target: str | None = None, budget: float = 30, **kwargs: Any) -> Report:
+    def tune(
+        self, *args: Any, target: str | None = None, budget: float = 30, backward: bool = False, **kwargs: Any
+    ) -> Report:
         """Times schedules for at most `budget` seconds, and stores the best for later calls."""
         from scanfold.tuning import tune
 
-        return tune(self.spec, self.spec.gather(args, kwargs), target, budget)
+        return tune(*self._gathered(args, kwargs, backward), target, budget)
 
 
 def kernel(

@@ -1,0 +1,184 @@
+"""Kernels under torch's autograd and `torch.func`."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from scanfold.calls import Caller
+from scanfold.dsl.errors import ArgumentError
+from scanfold.runtime.dispatch import MAX_CALLS
+from scanfold.runtime.specs import constant_key
+from scanfold.tapes import Tape, listed, returned, split
+from scanfold.tensors import is_opaque, is_transforming
+
+
+def call(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
+    """Any call that torch has to see."""
+    items, keywords = [*args, *kwargs.values()], tuple(kwargs)
+    tensors = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
+    transforming = is_transforming()
+    if transforming:  # A wrapper does not tell whether a level below it wants a gradient.
+        wanted = [at for at in tensors if items[at].is_floating_point() or items[at].is_complex()]
+    else:
+        wanted = [at for at in tensors if items[at].requires_grad] if torch.is_grad_enabled() else []
+        if forward_ad._current_level >= 0 and any(_has_tangent(items[at]) for at in tensors):
+            _refuse_forward_mode(caller)
+    outs = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    if outs and (wanted or torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in outs)):
+        fix = "Leave `out` out, or call the kernel under torch.no_grad()."
+        raise ArgumentError(f"`{caller.spec.name}` cannot write to `out` where a tensor requires grad. {fix}")
+
+    tape = _tape(caller, items, keywords, wanted)
+    if tape.updated is not None:
+        state = items[tape.updated]
+        if not isinstance(state, Tensor) or (wanted and state.requires_grad and state.is_leaf):
+            problem = (
+                f"`{caller.spec.updates}` is updated in place, so it must be a tensor, and no leaf that requires grad"
+            )
+            raise ArgumentError(f"{problem}. Pass a clone")
+        outs.insert(0, state)
+        items[tape.updated] = state.clone() if wanted and tape.updated in tape.reads else state
+    function = _Transformed if transforming else _Recorded
+    outputs = function.apply(tape, *items) if wanted or transforming else _run(tape, items)  # type: ignore[no-untyped-call]
+    results = outputs[: tape.derivative.count]
+    if out is not None and len(outs) != len(results):
+        raise ArgumentError(f"`out` does not hold one array for each result of `{caller.spec.name}`")
+    for destination, result in zip(outs, results, strict=False):
+        _write(destination, result, exact=tape.updated is None or destination is not outs[0])
+    return out if out is not None else returned(results[len(outs) :])
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _refuse_forward_mode(caller: Caller) -> NoReturn:
+    raise ArgumentError(
+        f"`{caller.spec.name}` has no forward-mode derivative, so its tangents would be lost. "
+        "Use reverse mode: backward, torch.func.vjp or torch.func.jacrev"
+    )
+
+
+def _write(destination: Any, result: Tensor, exact: bool) -> None:
+    fits = isinstance(destination, Tensor) and (destination.shape, destination.device) == (result.shape, result.device)
+    if not fits or (exact and destination.dtype != result.dtype):
+        needed = f"a {result.dtype} tensor of shape {tuple(result.shape)} on {result.device}"
+        raise ArgumentError(f"the array that a result is written to must be {needed}")
+    destination.copy_(result)
+
+
+def _tape(caller: Caller, items: Sequence[Any], keywords: tuple[str, ...], wanted: Sequence[int]) -> Tape:
+    if is_opaque(items):  # Its sizes may be symbols.
+        return Tape(caller, items, keywords, wanted)
+    names = (*caller.parameter_names[: len(items) - len(keywords)], *keywords)
+    key = keywords, *wanted, *map(_key, items, (name in caller.spec.array_names for name in names))
+    tape = caller.tapes.get(key)
+    if tape is None:
+        if len(caller.tapes) >= MAX_CALLS:
+            caller.tapes.clear()
+        tape = caller.tapes[key] = Tape(caller, items, keywords, wanted)
+    return tape
+
+
+def _key(item: Any, is_array: bool) -> Hashable:
+    if not is_array:
+        return constant_key(item)
+    if isinstance(item, Tensor | np.ndarray):
+        return item.dtype, item.shape
+    return type(item) if item is None or isinstance(item, int | float) else object()
+
+
+def _run(tape: Tape, items: Sequence[Any]) -> tuple[Tensor, ...]:
+    if is_opaque(items):
+        from scanfold.library import through_operator
+
+        return through_operator(tape.forward, items, tape.keywords)
+    return listed(tape.forward.run(*split(items, tape.keywords)))
+
+
+def _record(ctx: Any, tape: Tape, items: Sequence[Any], outputs: Sequence[Tensor]) -> None:
+    """Holds on to a tensor only if the backward reads it."""
+    ctx.set_materialize_grads(False)
+    ctx.tape, ctx.items, ctx.saved, ctx.unread = tape, list(items), [], []
+    for at, item in enumerate(items):
+        if isinstance(item, Tensor):
+            ctx.items[at] = None
+            if at in tape.reads:
+                ctx.saved.append(at)
+            else:
+                ctx.unread.append((at, item.shape, item.dtype, item.device))
+        elif at in tape.reads and not isinstance(item, int | float):
+            ctx.items[at] = np.array(item)  # Torch would not see it change.
+    ctx.save_for_backward(*[items[at] for at in ctx.saved], *[outputs[at] for at in tape.derivative.kept])
+
+
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    tape, items, saved = ctx.tape, list(ctx.items), ctx.saved_tensors
+    for at, tensor in zip(ctx.saved, saved, strict=False):
+        items[at] = tensor
+    for at, shape, dtype, device in ctx.unread:
+        items[at] = torch.zeros((), dtype=dtype, device=device).expand(shape)
+    given = [cotangent if cotangent is None else _compact(cotangent) for cotangent in cotangents]
+    return None, *tape.pull(given, saved[len(ctx.saved) :], items)
+
+
+def _compact(cotangent: Tensor) -> Tensor | None:
+    """A cotangent that is broadcast, as that of a sum is, gets dimensions of length 1."""
+    if torch._C._functorch.is_legacy_batchedtensor(cotangent):
+        fix = "Use torch.func.jacrev or torch.func.vmap."
+        raise ArgumentError(f"a kernel's backward cannot take `is_grads_batched` or `vectorize`. {fix}")
+    if cotangent._is_zerotensor():
+        return None
+    if cotangent.layout is not torch.strided:
+        return cotangent.to_dense()
+    if not cotangent.is_contiguous() and not cotangent.requires_grad and not is_transforming():
+        for dimension, stride in enumerate(cotangent.stride()):
+            if stride == 0:
+                cotangent = cotangent.narrow(dimension, 0, 1)
+    return cotangent
+
+
+class _Recorded(torch.autograd.Function):
+    """The form with a context in `forward`, which torch applies several times faster than the other."""
+
+    @staticmethod
+    def forward(ctx: Any, tape: Tape, *items: Any) -> tuple[Tensor, ...]:
+        outputs = _run(tape, items)
+        _record(ctx, tape, items, outputs)
+        return outputs
+
+    backward = staticmethod(_backward)
+
+
+class _Transformed(torch.autograd.Function):
+    """The form that `torch.func` needs."""
+
+    @staticmethod
+    def forward(tape: Tape, *items: Any) -> tuple[Tensor, ...]:
+        return _run(tape, items)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _record(ctx, inputs[0], inputs[1:], output)
+
+    backward = staticmethod(_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_forward_mode(ctx.tape.forward)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], tape: Tape, *items: Any) -> tuple[Any, Any]:
+        """A loop, since the kernel may sum over its batch axes."""
+        if not info.batch_size:
+            raise ArgumentError(f"vmap cannot map `{tape.forward.spec.name}` over nothing. Use a `...` axis instead")
+        calls = []
+        for index in range(info.batch_size):
+            pairs = zip(items, in_dims[1:], strict=True)
+            args, kwargs = split([x.select(at, index) if isinstance(at, int) else x for x, at in pairs], tape.keywords)
+            calls.append(listed(tape.forward(*args, **kwargs)))
+        return tuple(map(torch.stack, zip(*calls, strict=True))), (0,) * len(calls[0])

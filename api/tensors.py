@@ -1,0 +1,37 @@
+"""Tells the tensors that are only data from those that torch watches. Every call with torch imported comes here."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active as is_transforming
+from torch._C import _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch.autograd import forward_ad
+from torch.nn import Parameter
+
+__all__ = ["is_opaque", "is_plain", "is_transforming"]
+_NO_TENSORS = frozenset({np.ndarray, type(None), bool, int, float})
+
+
+def is_plain(items: Sequence[Any]) -> bool:
+    """Whether a call on these can pass torch by."""
+    tensors = False
+    for item in items:
+        kind = type(item)
+        if kind is Tensor or kind is Parameter:
+            if item.requires_grad and is_grad_enabled():
+                return False
+            tensors = True
+        elif kind not in _NO_TENSORS and isinstance(item, Tensor):
+            return False
+    return not tensors or not (
+        is_transforming() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0
+    )
+
+
+def is_opaque(items: Sequence[Any]) -> bool:
+    """Whether a call must go through torch's dispatcher: it is being traced, or a tensor's class handles it."""
+    if _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    return any(type(item) is not Tensor and type(item) is not Parameter and isinstance(item, Tensor) for item in items)
