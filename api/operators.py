@@ -34,7 +34,7 @@ class Operator:
         """Proves or refutes the operator for its declared fields, in at most `time_limit` seconds of CPU time."""
         if not isinstance(time_limit, Real) or not time_limit > 0:
             raise ArgumentError(f"`time_limit` is a positive number of seconds, not {time_limit!r}")
-        return self._prove(self.declaration.claim(), float(time_limit))
+        return self._prove(self.declaration.claim(), float(time_limit), retry=True)
 
     def reduce(self, elements: Any, over: Axes, initial: Any = None) -> Any:
         """The state of the whole axis, in order."""
@@ -54,14 +54,14 @@ class Operator:
         options = (initial, reverse, exclusive, reset, return_final)
         return folds.scan(self.declaration, self._establish, elements, over, *options)
 
-    def _prove(self, claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
+    def _prove(self, claim: Claim, time_limit: float, retry: bool) -> Proof:
         known = self._proofs.get(claim.digest)
-        if known is None or (known.time_limit is not None and known.time_limit < time_limit):
-            known = self._proofs[claim.digest] = stored_proof(claim, time_limit)
+        if known is None or (known.time_limit is not None and retry):
+            known = self._proofs[claim.digest] = stored_proof(claim, time_limit, retry)
         return known
 
     def _establish(self, claim: Claim) -> Proof:
-        proof = self._prove(claim)
+        proof = self._prove(claim, TIME_LIMIT, retry=not self.assume)
         if proof.status == "refuted" or (proof.status == "unknown" and not self.assume):
             raise ProofError(str(proof))
         return proof

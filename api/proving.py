@@ -16,11 +16,16 @@ class _Unfinished(Exception):
         self.proof = proof
 
 
-def stored_proof(claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
-    def make() -> Proof:
+def stored_proof(claim: Claim, time_limit: float = TIME_LIMIT, retry: bool = True) -> Proof:
+    """Without `retry`, having run out of time is remembered too, until a verdict is stored."""
+
+    def attempt() -> Proof:
         from scanfold.dsl.prover import prove
 
-        proof = prove(claim, time_limit)
+        return prove(claim, time_limit)
+
+    def make() -> Proof:
+        proof = attempt() if retry else cached("proofs", (claim.digest, time_limit), attempt)
         if proof.time_limit is not None:
             raise _Unfinished(proof)
         return proof
@@ -28,7 +33,7 @@ def stored_proof(claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
     try:
         return cached("proofs", claim.digest, make).about(claim)
     except _Unfinished as unfinished:
-        return unfinished.proof
+        return unfinished.proof.about(claim)
 
 
 def open_conditions(program: Program) -> tuple[tuple[str, Node], ...]:

@@ -4,22 +4,25 @@ Importing this package imports both, which is slow; nothing that the disk cache 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Const, Index, Map, Node, Size, walk
 from scanfold.dsl.proofs import TIME_LIMIT, Proof
-from scanfold.dsl.prover import terms
+from scanfold.dsl.prover import advice, terms
 from scanfold.dsl.prover.budget import Budget
 from scanfold.dsl.prover.counterexamples import explain
-from scanfold.dsl.prover.decisions import decide, is_proved
+from scanfold.dsl.prover.decisions import is_proved
 from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.meanings import meanings, unknown
-from scanfold.dsl.prover.questions import LATE, PROVED, Question
+from scanfold.dsl.prover.notes import notes_on
+from scanfold.dsl.prover.points import shrink
+from scanfold.dsl.prover.questions import LATE, Question
 from scanfold.dsl.prover.verdicts import commutes, find_leader, judge
 
 __all__ = ["holds", "prove"]
+
+_SECONDS_TO_SHRINK, _SECONDS_TO_ADVISE = 0.5, 1.5
 
 
 def prove(claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
@@ -29,13 +32,19 @@ def prove(claim: Claim, time_limit: float = TIME_LIMIT) -> Proof:
     laws, answer, obligation = verdict.laws, verdict.answer, verdict.obligation
     commutative = commutes(laws, budget.part(budget.left / 3))
     if obligation is None:
-        proof = Proof("proved", commutative, find_leader(laws, budget.part(budget.left / 2)))
+        leader = find_leader(laws, budget.part(budget.left / 2))
+        proof = Proof("proved", commutative, leader, notes=notes_on(laws, leader))
     elif answer.point is not None:
-        counterexample, culprit = explain(laws, obligation, answer.point, budget.part(0.5))
+        point = shrink(obligation.question, answer.point, budget.part(_SECONDS_TO_SHRINK))
+        counterexample, culprit = explain(laws, obligation, point)
+        mends = advice.on_refuted(laws, obligation.law, point, budget.part(_SECONDS_TO_ADVISE))
         place = None if culprit is None else list(walk(claim.results)).index(culprit)
-        proof = Proof("refuted", commutative, counterexample=counterexample, law=obligation.law, culprit=place)
+        proof = Proof("refuted", commutative, None, counterexample, obligation.law, mends, culprit=place)
     else:
-        proof = Proof("unknown", commutative, law=obligation.law, time_limit=time_limit if answer is LATE else None)
+        limit = time_limit if answer is LATE else None
+        proof = Proof(
+            "unknown", commutative, law=obligation.law, advice=advice.on_unknown(claim, limit), time_limit=limit
+        )
     return proof.about(claim)
 
 

@@ -1,6 +1,6 @@
 """Normal forms for exp, log, roots, sines, floors and gcds: each becomes a rational function of a few atoms.
 
-exp(a - b) is exp(a) / exp(b), log(a * b) is log|a| + log|b|, sin(a + b) is expanded, and a floor gives up its whole part.
+exp(a - b) is exp(a) / exp(b), log(a * b) is log|a| + log|b|, sin(a + b) is expanded, and floor(n + x) is n + floor(x).
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The time limit. It counts the CPU time of the thread, so it needs no signal and a busy machine does not shorten it."""
+"""The time limit. It counts the thread's CPU time, so it needs no signal, and a busy machine does not shorten it."""
 
 from __future__ import annotations
 

@@ -14,21 +14,7 @@ from scanfold.dsl.prover.questions import LATE, PROVED, UNKNOWN, Answer, Questio
 from scanfold.dsl.prover.ratios import Poly, Ratio, generators_in
 from scanfold.dsl.prover.terms import ANY_SIGN, NEGATIVE, POSITIVE, ZERO, Signs, Term, signs_of_product
 
-_WITHOUT_ATOMS = {
-    "number",
-    "truth",
-    "variable",
-    "add",
-    "mul",
-    "inverse",
-    "max",
-    "where",
-    "less",
-    "equal",
-    "and",
-    "or",
-    "not",
-}
+_MOST_EARLY_ALTERNATIVES = 3
 
 
 @dataclass
@@ -55,16 +41,18 @@ class _Search:
         self._truths: dict[Term, bool] = {}
 
     def run(self) -> Answer:
-        assumptions = terms.conjuncts(terms.all_of(self._question.assuming))
-        plain = [part for part in assumptions if (~part if part.op == "not" else part).op in ("less", "equal")]
-        # An assumption with cases of its own is opened only where the goal fails without it.
-        claim = terms.any_of([*(~part for part in plain), self._question.goal, *(~part for part in assumptions)])
+        premises = self._question.premises
+        early = [part for part in premises if (~part if part.op == "not" else part).op in ("less", "equal")]
+        if len(premises) - len(early) <= _MOST_EARLY_ALTERNATIVES:
+            early += premises
+        # Premises with many cases of their own are opened only where the goal fails without them.
+        claim = terms.any_of([*(~part for part in early), self._question.goal, *(~part for part in premises)])
         sampler, complete = None, True
         while self._pending:
             self._case = self._pending.pop()
-            if self._holds(claim):
+            if self._holds(claim) or (example := self._feasibility.example(self._case.facts)) is None:
                 continue
-            near: Point = {**self._feasibility.example(self._case.facts), **self._case.flags}
+            near: Point = {**example, **self._case.flags}
             sampler = sampler or Sampler(self._question)
             point = near if self._question.fails_at(near) else sampler.search(4, self._budget, near)
             if point is not None:
@@ -86,9 +74,9 @@ class _Search:
         facts = self._case.facts
         weak = next((poly for poly, signs in facts.items() if 0 in signs and len(signs) > 1), None)
         if weak is None:
-            return not self._feasibility.possible(facts)
+            return False
         for signs in (ZERO, facts[weak] - ZERO):
-            if self._feasibility.possible(facts | {weak: signs}):
+            if self._feasibility.plausible(facts | {weak: signs}):
                 self._pending.append(self._case.copy())
                 self._pending[-1].facts[weak] = signs
         return True
@@ -138,27 +126,32 @@ class _Search:
         return self._case.facts.get(self._algebra.ring.gens[index], signs)
 
     def _is_free(self, poly: Poly) -> bool:
-        """Whether it is linear in a real variable that no fact mentions, and so can have any sign."""
+        """Whether a linear polynomial has a real variable that no fact mentions, and so can have any sign."""
         atoms, facts = self._algebra.atoms, self._case.facts
-        return poly.is_linear and any(
+        return any(
             atoms[index].variable and not atoms[index].whole and not any(fact.degree(index) for fact in facts)
             for index in generators_in(poly)
         )
 
+    def _vanishes(self, monomial: tuple[int, ...]) -> bool:
+        return any(self._decide(self._algebra.ring.gens[index], ZERO) for index, power in enumerate(monomial) if power)
+
     def _decide(self, poly: Poly, wanted: Signs) -> bool:
         """Whether a monic polynomial has one of the signs `wanted`, splitting the case if it may or may not."""
-        facts = self._case.facts
-        known = facts.get(poly, ANY_SIGN) & self._evident_signs(poly)
+        facts, evident = self._case.facts, self._evident_signs(poly)
+        known = facts.get(poly, ANY_SIGN) & evident
+        if 0 in known and len(evident) == 2 and known & wanted and known - wanted and not poly.is_linear:
+            return (ZERO if all(map(self._vanishes, poly)) else evident - ZERO) <= wanted  # Its terms cannot cancel.
         if known <= wanted or not known & wanted:
             if known != ZERO or facts.get(poly) == ZERO:
                 return known <= wanted
             chosen = known
         else:
             chosen, other = sorted((known & wanted, known - wanted), key=lambda signs: 0 in signs)
-            free = self._is_free(poly)
-            if not free and not self._feasibility.possible(facts | {poly: chosen}):
+            free = not poly.is_linear or self._is_free(poly)
+            if not free and not self._feasibility.plausible(facts | {poly: chosen}):
                 chosen = other
-            elif free or self._feasibility.possible(facts | {poly: other}):
+            elif free or self._feasibility.plausible(facts | {poly: other}):
                 self._pending.append(self._case.copy())
                 self._pending[-1].facts[poly] = other
         facts[poly] = chosen
@@ -267,7 +260,7 @@ class _Search:
 
 
 def by_cases(question: Question, budget: Budget) -> Answer:
-    spare = 0 if all(term.op in _WITHOUT_ATOMS for term in question.terms) else 16
+    spare = 0 if all(term.op in terms.PIECEWISE_RATIONAL for term in question.terms) else 16
     size = 8 * ((len(question.variables) + spare) // 8 + 1)
     while True:
         try:

@@ -8,11 +8,10 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Node, is_map, walk
 from scanfold.dsl.proofs import Counterexample, Scalar, Shown
-from scanfold.dsl.prover.budget import Budget, OutOfReach
+from scanfold.dsl.prover.budget import OutOfReach
 from scanfold.dsl.prover.exact import Evaluation, Point
 from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.laws import Laws, Obligation, State
-from scanfold.dsl.prover.points import shrink
 
 _DIGITS = Context(prec=17)
 _TROUBLES = {
@@ -29,10 +28,10 @@ _TROUBLES = {
 }
 
 
-def explain(laws: Laws, obligation: Obligation, point: Point, budget: Budget) -> tuple[Counterexample, Node | None]:
-    """The counterexample, made small, and the node to blame for it."""
+def explain(laws: Laws, obligation: Obligation, point: Point) -> tuple[Counterexample, Node | None]:
+    """The counterexample, and the node to blame for it."""
     claim = laws.claim
-    value = Evaluation(shrink(obligation.question, point, budget))
+    value = Evaluation(point)
     states = tuple(_state(claim, state, value) for state in obligation.operands)
     sides = tuple((formula, _state(claim, state, value)) for formula, state in obligation.sides)
     culprit = None if obligation.field is None else claim.results[obligation.field]
@@ -70,13 +69,13 @@ def _origin(laws: Laws, result: Node, value: Evaluation) -> Node:
 
 def _hidden_difference(x: Extended, y: Extended, value: Evaluation) -> str:
     """Says by how much two values differ, where their printed digits would not show it."""
-    if x.value.sort == "flag" or not value(x.finite & y.finite & ~x.undefined):
+    if "real" not in (x.value.sort, y.value.sort) or not value(x.finite & y.finite & ~x.undefined):
         return ""
     try:
         first, difference = value.rational(x.value), abs(Fraction(value.rational(x.value - y.value)))
     except OutOfReach:
         return ""
-    if difference > abs(first) / 10**5:
+    if difference > abs(first) / 10**9:
         return ""
     return f"They differ by {_DIGITS.divide(difference.numerator, difference.denominator):.2g}."
 
@@ -96,11 +95,6 @@ def _scalar(x: Extended, dtype: str, value: Evaluation) -> Scalar:
 
 def _state(claim: Claim, state: State, value: Evaluation) -> Shown:
     parts = [_scalar(x, dtype, value) for x, dtype in zip(state, claim.types, strict=True)]
-    return shown(claim, parts)
-
-
-def shown(claim: Claim, parts: list[Scalar]) -> Shown:
-    """Real fields as the user's state."""
     fields = [
         complex(*(parts[at] for at in field.parts)) if len(field.parts) == 2 else parts[field.parts[0]]
         for field in claim.fields

@@ -7,18 +7,18 @@ from scanfold.dsl.prover.cases import by_cases
 from scanfold.dsl.prover.formulas import by_arithmetic, by_bits
 from scanfold.dsl.prover.points import Sampler
 from scanfold.dsl.prover.questions import LATE, PROVED, UNKNOWN, Answer, Question
-from scanfold.dsl.prover.terms import BITWISE, TRUE, Term
+from scanfold.dsl.prover.terms import BITWISE, PIECEWISE_LINEAR, TRUE, Term
 from scanfold.dsl.prover.thresholds import by_thresholds
+from scanfold.dsl.prover.valuations import by_valuations
 
 Method = Callable[[Question, Budget], Answer]
 _FIRST_TURN, _GROWTH = 0.25, 4
-_PIECEWISE_LINEAR = {"number", "truth", "variable", "add", "max", "where", "less", "equal", "and", "or", "not", "mod"}
 
 
 def _is_linear(term: Term) -> bool:
     if term.op in ("mul", "floordiv"):
         return term.args[1].op == "number"
-    return term.op in _PIECEWISE_LINEAR or term.op in BITWISE
+    return term.op in PIECEWISE_LINEAR or term.op in BITWISE or term.op == "mod"
 
 
 def _sampling(count: int) -> Method:
@@ -35,9 +35,12 @@ def _methods(question: Question) -> list[Method]:
     solving: list[Method] = [by_arithmetic]
     if "max" in ops:
         solving.insert(0 if ops.count("max") > 12 else 1, by_thresholds)
+    if "gcd" in ops:
+        solving.insert(0, by_valuations)
     if BITWISE.intersection(ops) or (bounded and "mod" in ops):
         solving.insert(0, by_bits)
-    if all(map(_is_linear, question.terms)) and {"max", "where", "less", "mod", *BITWISE}.intersection(ops):
+    linear = all(map(_is_linear, question.terms)) and {"max", "where", "less", "mod", *BITWISE}.intersection(ops)
+    if linear or (ops.count("max") > 12 and not {"exp", "log", "inverse"}.intersection(ops)):
         return [_sampling(4), *solving, by_cases, _sampling(1500)]
     return [_sampling(4), by_cases, *solving, _sampling(1500)]
 
@@ -55,8 +58,6 @@ def decide(questions: Sequence[Question], budget: Budget) -> list[Answer]:
             if answers[at] is not LATE:
                 del waiting[at]
         turn *= _GROWTH
-        if turn > 1e6:  # z3 gives up at once, whatever time it has.
-            return [UNKNOWN if answer is LATE else answer for answer in answers]
     return answers
 
 

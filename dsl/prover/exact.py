@@ -37,29 +37,48 @@ class Evaluation:
         self._values: dict[Term, Any] = dict(point)
 
     def __call__(self, term: Term) -> Any:
-        if term not in self._values:
-            self._values[term] = self._evaluate(term)
+        pending = [term]
+        while pending:
+            if pending[-1] in self._values:
+                pending.pop()
+            elif (needed := self._next_needed(pending[-1])) is not None:
+                pending.append(needed)
+            else:
+                self._values[pending[-1]] = self._evaluate(pending[-1])
         return self._values[term]
 
     def rational(self, term: Term) -> Rational:
         """The value, or one within 300 digits of it."""
         return _ends(self(term))[0]
 
+    def _next_needed(self, term: Term) -> Term | None:
+        """An argument to evaluate first. Those that cannot affect the value are never evaluated."""
+        args = term.args
+        if term.op == "where" and args[0] in self._values:
+            args = (args[1 if self._values[args[0]] else 2],)
+        for arg in args:
+            if arg not in self._values:
+                return arg
+            if term.op in ("and", "or") and bool(self._values[arg]) == (term.op == "or"):
+                break
+        return None
+
     def _evaluate(self, term: Term) -> Any:
+        value = self._values.__getitem__
         match term.op:
             case "number" | "truth":
                 return term.value
             case "variable":
                 return 0
             case "where":
-                return self(term.args[1 if self(term.args[0]) else 2])
+                return value(term.args[1 if value(term.args[0]) else 2])
             case "and":
-                return all(map(self, term.args))
+                return all(map(value, term.args))
             case "or":
-                return any(map(self, term.args))
+                return any(map(value, term.args))
             case "not":
-                return not self(term.args[0])
-        return _operate(term.op, *map(self, term.args))
+                return not value(term.args[0])
+        return _operate(term.op, *map(value, term.args))
 
 
 def _operate(op: str, x: Any, y: Any = None) -> Any:

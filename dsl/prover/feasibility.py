@@ -9,7 +9,7 @@ import z3
 
 from scanfold.dsl.prover import solvers
 from scanfold.dsl.prover.atoms import Algebra
-from scanfold.dsl.prover.budget import Budget
+from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.exact import Point
 from scanfold.dsl.prover.formulas import function_facts
 from scanfold.dsl.prover.ratios import Poly, Ratio, generators_in
@@ -28,20 +28,32 @@ class Feasibility:
         self._solver: Any = None
         self._unknown, self._polynomial = cache(self._new_unknown), cache(self._new_polynomial)
         self._fact, self._about, self._between = cache(self._new_fact), cache(self._new_about), cache(self._new_between)
-        self._atoms_in = cache(self._new_atoms_in)
+        self._atoms_in, self._is_linear = cache(self._new_atoms_in), cache(self._new_is_linear)
+
+    def plausible(self, facts: Facts) -> bool:
+        """A quick test, of the facts that are linear in the variables. False only if they contradict each other."""
+        return self._check(self._linear(facts)) is not False
 
     def possible(self, facts: Facts) -> bool:
-        """False only if the facts contradict each other."""
+        """A slower test, of all the facts."""
         return self._check(facts) is not False
 
-    def example(self, facts: Facts) -> Point:
-        """Values for the variables that may, or may not, meet the facts."""
-        linear = {poly: signs for poly, signs in facts.items() if poly.is_linear}
-        if not self._check(facts) and not self._check(linear):
+    def example(self, facts: Facts) -> Point | None:
+        """Values for the variables that may, or may not, meet the facts. None if they contradict each other."""
+        found = self._check(facts)
+        if found is None and not self._check(self._linear(facts)):
             return {}
         atoms = enumerate(self._algebra.atoms)
         unknowns = {atom.variable: self._unknown(index) for index, atom in atoms if atom.variable}
-        return solvers.point_of(self._solver.model(), unknowns)
+        return None if found is False else solvers.point_of(self._solver.model(), unknowns)
+
+    def _linear(self, facts: Facts) -> Facts:
+        return {poly: signs for poly, signs in facts.items() if self._is_linear(poly)}
+
+    def _new_is_linear(self, poly: Poly) -> bool:
+        args = (arg for index in generators_in(poly) for arg in self._algebra.atoms[index].args)
+        roots = any(self._algebra.atoms[index].op == "root" for index in generators_in(poly))
+        return poly.is_linear and not roots and all(not arg.bottom and self._is_linear(arg.top) for arg in args)
 
     def _check(self, facts: Facts) -> bool | None:
         self._budget.check()
@@ -52,9 +64,11 @@ class Feasibility:
         formulas += [fact for pair in combinations(functions, 2) for fact in self._between(*pair)]
         if self._solver is None:
             self._solver = solvers.new_solver(incremental=True)
-        found = solvers.satisfiable(self._solver, self._budget.part(self._patience), formulas)
-        self.hurried |= found is None
-        return found
+        try:
+            return solvers.satisfiable(self._solver, self._budget.part(self._patience), formulas)
+        except OutOfTime:
+            self.hurried = True
+            return None
 
     def _arguments(self, index: int) -> list[Ratio]:
         """Those of an atom, if z3 is told of them."""

@@ -12,7 +12,7 @@ import z3
 from scanfold.dsl.prover import solvers
 from scanfold.dsl.prover.budget import Budget, OutOfReach
 from scanfold.dsl.prover.points import Sampler
-from scanfold.dsl.prover.questions import LATE, PROVED, UNKNOWN, Answer, Question
+from scanfold.dsl.prover.questions import PROVED, UNKNOWN, Answer, Question
 from scanfold.dsl.prover.terms import Term, subterms
 
 _MACHINE_LIMITS = (-(2**63), 2**64 - 1)  # Every integer that int64 or uint64 holds.
@@ -204,7 +204,7 @@ def _solve(question: Question, encode: _Arithmetic, budget: Budget) -> Answer:
     solver.add(encode(question.failure), *encode.facts)
     found = solvers.satisfiable(solver, budget)
     if not found:
-        return LATE if found is None else PROVED
+        return UNKNOWN if found is None else PROVED
     near = solvers.point_of(solver.model(), encode.unknowns)
     point = near if question.fails_at(near) else Sampler(question).search(20, budget, near)
     return UNKNOWN if point is None else Answer("refuted", point)

@@ -1,6 +1,6 @@
 """The laws that an operator must keep, each as questions about symbolic states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,9 +9,11 @@ from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Node, Operand, apply, const, is_map, walk
 from scanfold.dsl.proofs import Law
 from scanfold.dsl.prover import extended, terms
+from scanfold.dsl.prover.budget import Budget
 from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.meanings import limits_of, meanings, unknown
 from scanfold.dsl.prover.questions import Question
+from scanfold.dsl.prover.smoothing import smoothed
 from scanfold.dsl.prover.terms import FALSE, TRUE, Term, all_of, any_of
 
 State = tuple[Extended, ...]
@@ -58,7 +60,8 @@ class Laws:
     def merge(self, left: State, right: State) -> State:
         state = list(self.evaluate(self._results, left, right))
         for at in self.claim.wrapping:
-            if any(node in self._unbounded for node in walk([self._results[at]], lambda node: node.dtype == "bool")):
+            sources = walk([self._results[at]], lambda node: node.dtype == "bool")
+            if any(node in self._unbounded or node.dtype == "float64" for node in sources):
                 state[at] = replace(state[at], value=terms.wrapped(state[at].value, *limits_of(self.claim.types[at])))
         return tuple(state)
 
@@ -107,13 +110,23 @@ class Laws:
             question = self._ask((self.a, self.b), part | ~clear)
             yield Obligation("invariant", question, (self.a, self.b), (("a . b", self.ab),))
 
-    def associative(self) -> Iterator[Obligation]:
+    def _smooth_merge(self, budget: Budget) -> Callable[[State, State], State]:
+        """A merge that is equal for finite states, and has fewer cases."""
+        written = [field.value for field in self.ab]
+        smooth = written if self.specials else smoothed(written, budget)
+
+        def merge(left: State, right: State) -> State:
+            operands = {x.value: y.value for x, y in zip((*self.a, *self.b), (*left, *right), strict=True)}
+            pairs = zip(self.merge(left, right), terms.replaced(smooth, operands), strict=True)
+            return tuple(replace(field, value=value) for field, value in pairs)
+
+        return self.merge if smooth == written else merge
+
+    def associative(self, budget: Budget) -> Iterator[Obligation]:
         """It leans on the laws above: every merge on the way is defined, and keeps the invariant."""
-        (ab, first), (bc, second) = self._in_domain(self.ab), self._in_domain(self.merge(self.b, self.c))
-        (left, third), (right, fourth) = (
-            self._in_domain(self.merge(ab, self.c)),
-            self._in_domain(self.merge(self.a, bc)),
-        )
+        merge = self._smooth_merge(budget.part(budget.left / 4))
+        (ab, first), (bc, second) = self._in_domain(merge(self.a, self.b)), self._in_domain(merge(self.b, self.c))
+        (left, third), (right, fourth) = self._in_domain(merge(ab, self.c)), self._in_domain(merge(self.a, bc))
         given = all_of([first, second, third, fourth, self.valid(ab), self.valid(bc)])
         sides = {"(a . b) . c": left, "a . (b . c)": right}
         return self._agree("associativity", (self.a, self.b, self.c), sides, None, given)
@@ -151,8 +164,8 @@ class Laws:
         bare = tuple(value if at == field else extended.literal(0) for at, value in enumerate(self.a))
         return self._ask((self.a,), self.valid(bare))
 
-    def required(self) -> list[Obligation]:
-        return [*self.defined(), *self.kept(), *self.associative(), *self.neutral()]
+    def required(self, budget: Budget) -> list[Obligation]:
+        return [*self.defined(), *self.kept(), *self.associative(budget), *self.neutral()]
 
 
 def _has_nan(state: State) -> Term:

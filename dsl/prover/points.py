@@ -5,10 +5,10 @@ from contextlib import suppress
 from fractions import Fraction
 from random import Random
 
-from scanfold.dsl.prover.budget import Budget, OutOfReach
+from scanfold.dsl.prover.budget import Budget, OutOfReach, OutOfTime
 from scanfold.dsl.prover.exact import Evaluation, Point
 from scanfold.dsl.prover.questions import Question
-from scanfold.dsl.prover.terms import Rational, Term, conjuncts, variables_of
+from scanfold.dsl.prover.terms import Rational, Term, variables_of
 
 _HALF = Fraction(1, 2)
 _PLAIN: tuple[Rational, ...] = (0, 1, 2, 3, -1, 4, -2, 5, 10, -10, _HALF, -_HALF, 100, -100, 1000, -1000)
@@ -18,7 +18,7 @@ _POOLS: tuple[tuple[Rational, ...], ...] = (
     (0, 1),
     (0, 1, 2, -1, _HALF, -_HALF, Fraction(1, 4), Fraction(3, 4)),
 )
-_REPAIRS = 12
+_REPAIRS, _TRIES_FOR_A_PLAIN_ONE = 12, 300
 
 
 def _admits(variable: Term, value: Rational) -> bool:
@@ -29,15 +29,14 @@ def _admits(variable: Term, value: Rational) -> bool:
 class Sampler:
     """Draws small values, so that ties are common, and later values near the question's own constants and limits."""
 
-    def __init__(self, question: Question) -> None:
+    def __init__(self, question: Question, pools: Sequence[Sequence[Rational]] = ()) -> None:
         self._question, self._random = question, Random(0)
-        conditions = [part for assumption in question.assuming for part in conjuncts(assumption)]
-        self._conditions = [(condition, variables_of([condition])) for condition in conditions]
+        self._conditions = [(condition, variables_of([condition])) for condition in question.premises]
         self._rounds = 0
         constants = [term.value for term in question.terms if term.op == "number"]
         constants += [limit for variable in question.variables for limit in variable.value.limits or ()]
         near = [value for c in constants for value in (c, -c, c + 1, c - 1, 2 * c, c // 2 + 1)]
-        self._pools = (*_POOLS, _PLAIN, (*near, 0, 1, -1), (*near, *_PLAIN))
+        self._pools = pools or (*_POOLS, _PLAIN, (*near, 0, 1, -1), (*near, *_PLAIN))
 
     def search(self, count: int, budget: Budget, near: Point | None = None) -> Point | None:
         """Tries `count` points: fresh ones, or `near` with a few values changed."""
@@ -80,7 +79,16 @@ def _plainer(value: Rational) -> Iterator[Rational]:
 
 
 def shrink(question: Question, point: Point, budget: Budget) -> Point:
-    """A counterexample with values as plain as a greedy search finds in the time given."""
+    """A counterexample with values as plain as a search finds in the time given."""
+    best = _simplified(question, point, budget)
+    if not set(best.values()) <= set(_PLAIN):
+        with suppress(OutOfTime):
+            other = Sampler(question, _POOLS).search(_TRIES_FOR_A_PLAIN_ONE, budget)
+            return best if other is None else _simplified(question, other, budget)
+    return best
+
+
+def _simplified(question: Question, point: Point, budget: Budget) -> Point:
     best = {variable: point.get(variable, 0) for variable in question.variables}
     changed = True
     while changed:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from scanfold.dsl.prover.budget import OutOfReach
 from scanfold.dsl.prover.exact import Evaluation, Point
-from scanfold.dsl.prover.terms import Term, all_of, subterms, variables_of
+from scanfold.dsl.prover.terms import NOUGHT, ONE, Term, all_of, conjuncts, less, subterms, variables_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,15 @@ class Question:
     @cached_property
     def variables(self) -> list[Term]:
         return variables_of([*self.assuming, self.goal])
+
+    @cached_property
+    def premises(self) -> tuple[Term, ...]:
+        return conjuncts(all_of(self.assuming))
+
+    @cached_property
+    def positive(self) -> set[Term]:
+        """The variables that a premise says are positive."""
+        return {term for term in self.variables if {less(NOUGHT, term), ~less(term, ONE)}.intersection(self.premises)}
 
     @cached_property
     def failure(self) -> Term:

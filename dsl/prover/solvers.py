@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Iterable, Mapping
 from fractions import Fraction
+from time import monotonic
 from typing import Any
 
 import z3
 
-from scanfold.dsl.prover.budget import Budget
+from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.exact import Point
 from scanfold.dsl.prover.terms import Rational, Term
 
@@ -28,9 +29,12 @@ def new_solver(incremental: bool = False) -> Any:
 
 
 def satisfiable(solver: Any, budget: Budget, formulas: Iterable[Any] = ()) -> bool | None:
-    """None where z3 gives up, or the budget ends first."""
-    solver.set(timeout=max(1, int(1000 * min(budget.left, 1e6))))
+    """None where z3 gives up. Its clock is the wall's, so on a busy machine it is out of time before the budget is."""
+    seconds, start = max(0.002, min(budget.left, 1e6)), monotonic()
+    solver.set(timeout=int(1000 * seconds))
     result = solver.check(*formulas)
+    if result == z3.unknown and monotonic() - start > seconds / 2:
+        raise OutOfTime
     return None if result == z3.unknown else bool(result == z3.sat)
 
 

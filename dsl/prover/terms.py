@@ -7,7 +7,7 @@ shift by a negative amount. That an operator never gets there is a question of i
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Literal
@@ -19,6 +19,10 @@ Signs = frozenset[int]
 NEGATIVE, ZERO, POSITIVE = frozenset({-1}), frozenset({0}), frozenset({1})
 ANY_SIGN = NEGATIVE | ZERO | POSITIVE
 BITWISE = frozenset({"bitand", "bitor", "bitxor", "shl", "shr"})
+PIECEWISE_LINEAR = frozenset(
+    {"number", "truth", "variable", "add", "max", "where", "less", "equal", "and", "or", "not"}
+)
+PIECEWISE_RATIONAL = PIECEWISE_LINEAR | {"mul", "inverse"}
 
 
 @dataclass(frozen=True)
@@ -294,9 +298,9 @@ def variables_of(roots: Iterable[Term]) -> list[Term]:
     return sorted((term for term in subterms(roots) if term.op == "variable"), key=lambda term: term.value.name)
 
 
-def replaced(root: Term, replacements: dict[Term, Term]) -> Term:
+def replaced(roots: Sequence[Term], replacements: dict[Term, Term]) -> list[Term]:
     done = dict(replacements)
-    for term in subterms([root]):
+    for term in subterms(roots):
         if term not in done:
             done[term] = rebuild(term, (done[arg] for arg in term.args))
-    return done[root]
+    return [done[root] for root in roots]

@@ -1,61 +1,76 @@
 """Two numbers are equal if they pass the same thresholds, and "passes t" goes through maxima and minima as logic.
 
-That turns max-plus products and sorting networks, whose cases are too many to split, into easy questions of flags.
+That turns max-plus and max-times products and sorting networks, with too many cases to split, into questions of flags.
 """
 
+from collections.abc import Iterable
 from functools import cache, reduce
 
 from scanfold.dsl.prover import terms
 from scanfold.dsl.prover.budget import Budget, OutOfReach
 from scanfold.dsl.prover.formulas import by_arithmetic
 from scanfold.dsl.prover.questions import Answer, Question
-from scanfold.dsl.prover.terms import NOUGHT, ONE, Rational, Term
+from scanfold.dsl.prover.terms import NOUGHT, Rational, Term
 
-Sum = tuple[tuple[Term, Rational], ...]  # Coefficients of terms that are not sums themselves, in a fixed order.
+Summand = tuple[tuple[Term, ...], Rational]  # Factors, and a coefficient.
 _MOST_SUMS = 20_000
 
 
-def _collected(parts: list[tuple[Term, Rational]]) -> Sum:
-    total: dict[Term, Rational] = {}
-    while parts:
-        term, scale = parts.pop()
-        if term.op == "add":
-            parts += [(arg, scale) for arg in term.args]
-        elif term.op == "mul" and term.args[1].op == "number":
-            parts.append((term.args[0], scale * term.args[1].value))
-        elif term.op == "number":
-            total[ONE] = total.get(ONE, 0) + scale * term.value
-        else:
-            total[term] = total.get(term, 0) + scale
-        if len(parts) > _MOST_SUMS:
-            raise OutOfReach
-    return tuple(sorted(((term, scale) for term, scale in total.items() if scale), key=lambda part: part[0].rank))
+class _Thresholds:
+    def __init__(self, question: Question, budget: Budget) -> None:
+        self._budget = budget
+        self._thresholds: dict[Term, Term] = {}
+        self._passes = cache(self._new_passes)
+        self._not_negative = {term for term in question.terms if -1 not in term.signs} | question.positive
+        self._not_negative |= {term for term in question.variables if ~terms.less(term, NOUGHT) in question.premises}
+        for term in question.terms:
+            if term.op in ("add", "mul", "max", "where") and self._not_negative.issuperset(term.args[-2:]):
+                self._not_negative.add(term)
 
-
-def by_thresholds(question: Question, budget: Budget) -> Answer:
-    @cache
-    def passes(total: Sum, threshold: Term) -> Term:
-        budget.check()
-        if passes.cache_info().currsize > _MOST_SUMS:
-            raise OutOfReach
-        for at, (term, scale) in enumerate(total):
-            if term.op in ("max", "where"):
-                rest = [*total[:at], *total[at + 1 :]]
-                a, b = (passes(_collected([*rest, (arg, scale)]), threshold) for arg in term.args[-2:])
-                return terms.where(term.args[0], a, b) if term.op == "where" else a | b if scale > 0 else a & b
-        return terms.less(threshold, reduce(terms.add, (term * terms.number(scale) for term, scale in total), NOUGHT))
-
-    def restated(goal: Term) -> Term:
+    def restated(self, goal: Term) -> Term:
         """Each equation gets a threshold of its own, which is free in the question and so stands for every number."""
         if goal.op in ("and", "or"):
-            return terms.rebuild(goal, map(restated, goal.args))
+            return terms.rebuild(goal, map(self.restated, goal.args))
         if goal.op != "equal":
             return goal
         whole = all(arg.sort == "whole" for arg in goal.args)
-        threshold = terms.variable(
-            f"threshold{thresholds.setdefault(goal, len(thresholds))}", "whole" if whole else "real"
-        )
-        return terms.equal(*(passes(_collected([(arg, 1)]), threshold) for arg in goal.args))
+        fresh = terms.variable(f"threshold{len(self._thresholds)}", "whole" if whole else "real")
+        threshold = self._thresholds.setdefault(goal, fresh)
+        return terms.equal(*(self._passes(self._expanded([((arg,), 1)]), threshold) for arg in goal.args))
 
-    thresholds: dict[Term, int] = {}
-    return by_arithmetic(Question(question.assuming, restated(question.goal)), budget)
+    def _expanded(self, summands: Iterable[Summand]) -> tuple[Summand, ...]:
+        """The same sum, with no sum, product or number among its factors, in a fixed order."""
+        total: dict[tuple[Term, ...], Rational] = {}
+        pending = list(summands)
+        while pending:
+            self._budget.check()
+            factors, scale = pending.pop()
+            at = next((at for at, term in enumerate(factors) if term.op in ("add", "mul", "number")), None)
+            if at is None:
+                key = tuple(sorted(factors, key=lambda term: term.rank))
+                total[key] = total.get(key, 0) + scale
+                continue
+            term, rest = factors[at], factors[:at] + factors[at + 1 :]
+            if term.op == "add":
+                pending += [((*rest, arg), scale) for arg in term.args]
+            else:
+                pending.append(((*rest, *term.args), scale * term.value if term.op == "number" else scale))
+        return tuple(sorted((item for item in total.items() if item[1]), key=lambda item: [t.rank for t in item[0]]))
+
+    def _new_passes(self, total: tuple[Summand, ...], threshold: Term) -> Term:
+        if self._passes.cache_info().currsize > _MOST_SUMS:
+            raise OutOfReach
+        for at, (factors, scale) in enumerate(total):
+            for place, term in enumerate(factors):
+                rest = factors[:place] + factors[place + 1 :]
+                if term.op == "where" or (term.op == "max" and self._not_negative.issuperset(rest)):
+                    others = total[:at] + total[at + 1 :]
+                    sums = (self._expanded([*others, ((*rest, arg), scale)]) for arg in term.args[-2:])
+                    a, b = (self._passes(chosen, threshold) for chosen in sums)
+                    return terms.where(term.args[0], a, b) if term.op == "where" else a | b if scale > 0 else a & b
+        products = (reduce(terms.multiply, factors, terms.number(scale)) for factors, scale in total)
+        return terms.less(threshold, sum(products, NOUGHT))
+
+
+def by_thresholds(question: Question, budget: Budget) -> Answer:
+    return by_arithmetic(Question(question.assuming, _Thresholds(question, budget).restated(question.goal)), budget)

@@ -42,7 +42,7 @@ def _made(laws: Laws, budget: Budget) -> set[Special]:
 
 
 def _judge(laws: Laws, budget: Budget) -> Verdict:
-    obligations = laws.required()
+    obligations = laws.required(budget)
     answers = decide([obligation.question for obligation in obligations], budget)
     for status in ("refuted", "late", "unknown"):
         for answer, obligation in zip(answers, obligations, strict=True):
