@@ -130,8 +130,7 @@ def _axes(spec: Spec, values: Mapping[str, Any], output: _Output) -> frozenset[s
 
 
 def _check_reads(spec: Spec, roots: Sequence[Node], reads: Collection[str]) -> None:
-    for node in walk(roots):
-        if isinstance(node, Input) and node.array.name in spec.array_names and node.array.name not in reads:
-            if node.array.role != "scalar":
-                problem = f"this derivative of `{spec.name}` needs `{node.array.name}`, which its forward did not keep"
-                raise ArgumentError(f"{problem}. Split the kernel in two")
+    read = {node.array.name for node in walk(roots) if isinstance(node, Input) and node.array.role != "scalar"}
+    for name in sorted(read.intersection(spec.array_names).difference(reads)):
+        problem = f"this derivative of `{spec.name}` needs `{name}`, which its forward did not keep"
+        raise ArgumentError(f"{problem}. Split the kernel in two")

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from scanfold.dsl import complexes, dtypes, merges
+from scanfold.dsl.cancellation import vanishes
 from scanfold.dsl.cotangents import Cotangents
 from scanfold.dsl.ir import (
     Fold,
@@ -30,7 +31,6 @@ from scanfold.dsl.ir import (
     where,
 )
 from scanfold.dsl.leaders import Lifting, lifting
-from scanfold.dsl.polynomials import vanishes
 from scanfold.dsl.terms import Term, add, conjunction, negation, term_of
 
 _VIEWS: tuple[View, ...] = ("before", "after", "final")
