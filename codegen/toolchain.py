@@ -70,6 +70,11 @@ def _nvrtc_version() -> str | None:
     return library.version if library and _installed("cuda-bindings") else None
 
 
+def has_compiler() -> bool:
+    """Whether `compile_device` can work."""
+    return bool(_nvrtc_version() or _find_nvcc())
+
+
 def compile_device(source: str, arch: str, compiler: Compiler | None = None) -> Binary:
     """By default with NVRTC if it is installed, as calls on CUDA tensors are, else with nvcc. It is cached."""
     version = _nvrtc_version()
@@ -123,7 +128,7 @@ def _by_nvrtc(source: str, arch: str) -> Binary:
 
 
 def link(files: Mapping[str, str], arch: str, product: Literal["program", "library"] = "program") -> Path:
-    """Builds the `.cu`, `.cc` and `.cpp` among these texts, given by file name, with nvcc. The CUDA runtime is static."""
+    """Builds the `.cu`, `.cc` and `.cpp` among these texts, given by file name, with a static CUDA runtime."""
     tool = nvcc()
     flags: Sequence[str] = [*FLAGS, f"-arch={arch}", *(LIBRARY_FLAGS if product == "library" else ())]
 

@@ -159,7 +159,7 @@ def _function(module: Any, kernel: Kernel) -> Any:
 
 
 class _Table:
-    """The values of all kernels' parameters, in 8-byte slots: the arrays, the parts of the workspace, then constants."""
+    """All kernels' parameters, in 8-byte slots: the arrays, the parts of the workspace, then constants."""
 
     def __init__(
         self, solution: Solution, code: Lowered, sizes: Sizes, strides: Mapping[str, Mapping[str, int]]

@@ -1,4 +1,4 @@
-"""Gathers a kernel's whole module: the schedule compiled, the tuned ones, empty axes, and the text that describes it."""
+"""Gathers a kernel's whole module: the schedule compiled, the tuned ones, empty axes, and its description."""
 
 import inspect
 import textwrap
@@ -12,7 +12,7 @@ from scanfold.codegen.shipping.interface import Interface
 from scanfold.codegen.shipping.launcher import Variant
 from scanfold.codegen.shipping.modules import Module, interface_of, lowered
 from scanfold.dsl.errors import ArgumentError
-from scanfold.dsl.programs import trace
+from scanfold.dsl.programs import result_name, trace
 from scanfold.runtime.specs import Problem, Spec
 from scanfold.schedules import records
 from scanfold.schedules.choice import Choices
@@ -25,11 +25,15 @@ def assemble(
     spec: Spec, values: Mapping[str, Any], problem: Problem, solution: Solution, tuned: bool, name: str | None = None
 ) -> Module:
     """A module that is right at every size. Unless `tuned`, the solution's schedule was given and is the only one."""
-    interface = interface_of(solution, problem.sizes, name, _constants(spec, values))
+    titles = [f"new_{spec.updates}"] if spec.updates else [twin and f"grad_{twin}" for twin in spec.mirrors]
+    interface = replace(
+        interface_of(solution, problem.sizes, name, _constants(spec, values)),
+        titles={result_name(position): title for position, title in enumerate(titles) if title},
+    )
     found = records.lookup(Choices(solution.program, problem.sizes, solution.target)) if tuned else None
     origin = _origin(found[0]) if found else "the cost model's choice" if tuned else "given"
     variants = [Variant(solution, lowered(solution, any_size=True), problem.sizes, origin)]
-    variants += tuned_variants(interface, solution) if tuned else []
+    variants += _tuned_variants(interface, solution) if tuned else []
     variants += _empty_variants(spec, values, problem, interface, solution)
     return Module(interface, tuple(variants), _description(spec, values, solution))
 
@@ -42,7 +46,7 @@ def _origin(record: records.Record) -> str:
     return f"timed on {record.device}" if record.measured else "ranked by the cost model, not timed"
 
 
-def tuned_variants(interface: Interface, solution: Solution) -> Iterator[Variant]:
+def _tuned_variants(interface: Interface, solution: Solution) -> Iterator[Variant]:
     """One for each stored bucket that the interface can express, besides the solution's own."""
     own = records.bucket_of(Choices(solution.program, interface.sizes, solution.target))
     for bucket in records.buckets(solution.program, solution.target):
@@ -81,13 +85,13 @@ def _empty_variants(
 
 
 def _description(spec: Spec, values: Mapping[str, Any], solution: Solution) -> str:
-    try:
-        text = textwrap.dedent(inspect.getsource(spec.function)).rstrip()
-    except (OSError, TypeError):
-        text = "\n".join(filter(None, (f"{spec.name}{spec.parameters}", inspect.getdoc(spec.function))))
+    text = "\n".join(filter(None, (f"{spec.name}{spec.parameters}", inspect.getdoc(spec.function))))
+    if not hasattr(spec.function, "__signature__"):  # A derived spec, such as a backward, has no text of its own.
+        with suppress(OSError, TypeError):
+            text = textwrap.dedent(inspect.getsource(spec.function)).rstrip()
     signature = f': "{spec.signature}"' if isinstance(spec.signature, str) else ""
     plain = {name: value for name, value in _constants(spec, values).items() if isinstance(value, int | float | str)}
-    proofs = (f"  {line}" for line in proof_lines(solution))
+    proofs = (f"  {line}" for line in _proof_lines(solution))
     paragraphs = (
         f"Spec{f' ({spec.line})' if spec.line else ''}{signature}\n\n{textwrap.indent(text, '    ')}",
         f"Constants: {', '.join(f'{name}={value!r}' for name, value in plain.items())}" if plain else "",
@@ -96,7 +100,7 @@ def _description(spec: Spec, values: Mapping[str, Any], solution: Solution) -> s
     return "\n\n".join(filter(None, paragraphs))
 
 
-def proof_lines(solution: Solution) -> list[str]:
+def _proof_lines(solution: Solution) -> list[str]:
     lines = [
         f"`{name}` is {'proved' if status == 'proved' else 'ASSUMED, not proved, to be'} associative"
         + (", and commutative." if commutative else "; its order is kept.")

@@ -1,7 +1,7 @@
 """The C interface of a module: what its parameters are called, their order, and their declarations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from scanfold.codegen.shipping.names import comment, identifiers
@@ -21,12 +21,16 @@ _C_TYPES = {"bool": "bool", "float32": "float", "float64": "double", **{name: f"
 
 @dataclass(frozen=True)
 class Interface:
-    """`arrays` are the arguments and then the results. `sizes` are those compiled with; `fixed` ones cannot change."""
+    """`arrays` are the arguments and then the results. `sizes` are those compiled with; `fixed` ones cannot change.
+
+    `titles` says what to call some results, by their array's name.
+    """
 
     name: str
     arrays: tuple[Array, ...]
     sizes: dict[str, int]
     fixed: frozenset[str]
+    titles: dict[str, str] = field(default_factory=dict)
 
     @cached_property
     def axes(self) -> tuple[str, ...]:
@@ -46,8 +50,8 @@ class Interface:
 
     @cached_property
     def array_names(self) -> dict[str, str]:
-        results = [array.name for array in self.arrays if array.role == "result"]
-        spoken = {name: "out" if len(results) == 1 else f"out{at}" for at, name in enumerate(results)}
+        results = [array.name for array in self.arrays if array.role == "result" and array.name not in self.titles]
+        spoken = {name: "out" if len(results) == 1 else f"out{at}" for at, name in enumerate(results)} | self.titles
         taken = (*_OWN_PARAMETERS, *(f"{self.name}_{word}" for word in ("shape", "strides", "call")))
         names = identifiers((spoken.get(array.name, array.name) for array in self.arrays), taken)
         return {array.name: name for array, name in zip(self.arrays, names, strict=True)}
@@ -156,5 +160,6 @@ def c_type(array: Array) -> str:
     return f"{'' if array.role == 'result' else 'const '}{_C_TYPES.get(array.dtype, 'void')}*"
 
 
-def _structure(name: str, fields: list[str]) -> str:
-    return f"typedef struct {name} {{\n{''.join(f'  int64_t {field};{chr(10)}' for field in fields or ['unused'])}}} {name};"
+def _structure(name: str, members: list[str]) -> str:
+    body = "".join(f"  int64_t {member};\n" for member in members or ["unused"])
+    return f"typedef struct {name} {{\n{body}}} {name};"

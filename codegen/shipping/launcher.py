@@ -1,7 +1,7 @@
 """Writes the body of a module's `.cu`: its kernels, and the host code that chooses among them and launches them."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from string import Template
@@ -38,16 +38,37 @@ def fill(template: str, **values: object) -> str:
     return Template(files(__package__).joinpath(f"{template}.in").read_text(encoding="utf-8")).substitute(values)
 
 
-def implementation(interface: Interface, variants: Sequence[Variant]) -> str:
+def _namespaces(variants: Sequence[Variant]) -> dict[str, tuple[str, Variant]]:
+    """A namespace for each distinct solution, by its digest."""
     spaces: dict[str, tuple[str, Variant]] = {}
     for variant in variants:
         spaces.setdefault(variant.solution.digest, (f"schedule_{len(spaces)}", variant))
+    return spaces
+
+
+def _prelude(variants: Sequence[Variant]) -> str:
+    return "\n".join(dict.fromkeys(variant.lowered.prelude for variant in variants)).strip()
+
+
+def _kernels(variant: Variant) -> str:
+    kernels = [each for kernel in variant.lowered.kernels for each in (kernel, kernel.fallback) if each]
+    return "\n".join(kernel.source.replace('extern "C" ', "", 1).strip() + "\n" for kernel in kernels)
+
+
+def device_source(name: str, variants: Sequence[Variant]) -> str:
+    """The kernels alone, under the names that they have in the module."""
+    spaces = (f"namespace {space} {{\n{_kernels(variant)}}}\n" for space, variant in _namespaces(variants).values())
+    return f"namespace {name}_module {{\n{_prelude(variants)}\n{''.join(spaces)}}}\n"
+
+
+def implementation(interface: Interface, variants: Sequence[Variant]) -> str:
+    spaces = _namespaces(variants)
     writer = _Writer(interface)
     arrays = [(array, interface.array_names[array.name]) for array in interface.arrays]
     return fill(
         "launcher.cu",
         name=interface.name,
-        prelude="\n".join(dict.fromkeys(variant.lowered.prelude for variant in variants)).strip(),
+        prelude=_prelude(variants),
         members="".join(f"  {c_type(array)} {name};\n" for array, name in arrays),
         schedules="\n".join(writer.schedule(space, variant) for space, variant in spaces.values()),
         axes=", ".join([*map(interface.size_of, interface.axes), "1"]),
@@ -66,7 +87,7 @@ def _unpacked(array: Array, at: int) -> str:
     return f"*({c_type(array)}*)arrays[{at}]" if array.role == "scalar" else f"({c_type(array)})arrays[{at}]"
 
 
-def _indented(lines: Iterator[str]) -> str:
+def _indented(lines: Iterable[str]) -> str:
     return textwrap.indent("\n".join(lines), "  ")
 
 
@@ -79,8 +100,6 @@ class _Writer:
 
     def schedule(self, space: str, variant: Variant) -> str:
         """A namespace with the kernels of one solution and the function that launches them."""
-        kernels = [each for kernel in variant.lowered.kernels for each in (kernel, kernel.fallback) if each]
-        sources = "\n".join(kernel.source.replace('extern "C" ', "", 1).strip() + "\n" for kernel in kernels)
         places = {place.array.name: f"workspace_{at}" for at, place in enumerate(variant.lowered.workspaces)}
         reserved = [
             f"void* {places[place.array.name]} = queue.reserve({self.extent(place.size)});"
@@ -88,9 +107,9 @@ class _Writer:
         ]
         launches = [line for kernel in variant.lowered.kernels for line in self.guarded(kernel, places)]
         return (
-            f"{comment(repr(variant.solution.schedule))}\nnamespace {space} {{\n\n{sources}\n"
+            f"{comment(repr(variant.solution.schedule))}\nnamespace {space} {{\n\n{_kernels(variant)}\n"
             "void run(Queue& queue, const Shape& shape, const Strides& strides, const Arrays& arrays) {\n"
-            f"{_indented(iter((*reserved, *launches)))}\n}}\n\n}}  // namespace {space}\n"
+            f"{_indented((*reserved, *launches))}\n}}\n\n}}  // namespace {space}\n"
         )
 
     def within(self, kernel: Kernel) -> list[str]:

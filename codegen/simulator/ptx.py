@@ -184,7 +184,8 @@ def _copy(instruction: _Instruction) -> str:
         size = instruction.read(operands[2], "uint32_t")
         partial = len(operands) > 3 + ("L2::cache_hint" in instruction.modifiers)
         to, source = instruction.address(operands[0], size, True), instruction.address(operands[1], size, False)
-        return f"simt::start_copy({to}, {source}, {size}, {instruction.read(operands[3], 'uint32_t') if partial else size});"
+        filled = instruction.read(operands[3], "uint32_t") if partial else size
+        return f"simt::start_copy({to}, {source}, {size}, {filled});"
     if step == "wait_group":
         return f"simt::wait_for_copies({instruction.read(operands[0], 'uint32_t')});"
     return "simt::commit_copies();" + {"commit_group": "", "wait_all": "simt::wait_for_copies(0);"}[step]

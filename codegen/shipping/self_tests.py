@@ -1,0 +1,118 @@
+"""Writes a module's self-test: a program that launches it on made-up data and compares with the reference loop.
+
+The program makes its own inputs, by the same hash as here, so only a sample of each result has to be written down.
+"""
+
+import math
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from scanfold.codegen.shipping.interface import dense_order
+from scanfold.codegen.shipping.launcher import fill
+from scanfold.codegen.shipping.modules import MARK, Module
+from scanfold.dsl import dtypes
+from scanfold.dsl.ir import Array, Program
+from scanfold.dsl.reference import Reference
+from scanfold.schedules.launches import Sizes, volume
+
+_PALETTE = 48  # How many different values an input takes.
+_SAMPLES = 48
+_LONGEST, _MOST_ELEMENTS = 20_000, 1 << 19  # They keep the reference loop quick.
+_TOLERANCES = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-3, "float64": 1e-9}
+
+
+def self_test(module: Module) -> str:
+    interface = module.interface
+    arrays = [
+        f'{{"{interface.array_names[array.name]}", k{array.role.title()}, {dtypes.itemsize(_stored(array))}, '
+        f"{_reader(array)}, {_TOLERANCES.get(_stored(array), 0)},\n     {_bytes(array)}}}"
+        for array in interface.arrays
+    ]
+    return fill(
+        "self_test.cu",
+        name=module.name,
+        mark=MARK,
+        arch=module.arch,
+        palette=_PALETTE,
+        arrays=",\n    ".join(arrays),
+        cases=",\n    ".join(_case(module, sizes) for sizes in _shapes(module)),
+    )
+
+
+def _shapes(module: Module) -> Iterable[Sizes]:
+    """A small ragged shape, and for each schedule its own length of sweep, as far as the reference is quick."""
+    interface = module.interface
+    small = interface.sizes | {axis: 2 + at % 2 for at, axis in enumerate(interface.axes)}
+    shapes = []
+    for variant in module.variants:
+        for step in () if variant.empty else variant.solution.steps[:1]:
+            if (sweep := step.launch.sweep) in interface.axes:
+                most = max(min(_LONGEST, _MOST_ELEMENTS // max(volume(set(small) - {sweep}, small), 1)), 1)
+                shapes += [small | {sweep: min(length, most)} for length in (67, variant.sizes[sweep])]
+    return {tuple(shape.values()): shape for shape in shapes or [small]}.values()
+
+
+def _stored(array: Array) -> str:
+    return dtypes.computed_in(array.dtype) if array.role == "scalar" else dtypes.component(array.dtype)
+
+
+def _parts(array: Array) -> int:
+    return 2 if dtypes.kind(array.dtype) == "complex" else 1
+
+
+def _palette(array: Array) -> NDArray[Any]:
+    """Exact in every dtype. Floats lie in [1/4, 1), where logarithms are defined and products decay."""
+    steps, kind = np.arange(_PALETTE), dtypes.kind(array.dtype)
+    values = {"bool": steps % 5 == 0, "int": steps % 2}.get(kind, (steps + 16) / 64 / _parts(array))
+    return values.astype(dtypes.to_numpy(_stored(array)))
+
+
+def _data(array: Array, position: int, sizes: Sizes) -> NDArray[Any]:
+    order = dense_order(array)
+    count = volume(order, sizes) * _parts(array)
+    mixed = (np.arange(count, dtype=np.uint32) + np.uint32(7919 * (position + 1))) * np.uint32(2654435761)
+    mixed = (mixed ^ mixed >> 15) * np.uint32(2246822519)
+    values = _palette(array)[(mixed >> 16) % _PALETTE]
+    values = values.view(array.dtype) if _parts(array) == 2 else values
+    return values.reshape([sizes[axis] for axis in order]).transpose([order.index(axis) for axis in array.axes])
+
+
+def _reader(array: Array) -> str:
+    names = {"bfloat16": "Brain", "float16": "Half", "float32": "float", "float64": "double", "bool": "uint8_t"}
+    return f"element<{names.get(_stored(array), f'{_stored(array)}_t')}>"
+
+
+def _bytes(array: Array) -> str:
+    return "{}" if array.role == "result" else _braced(map(str, _palette(array).tobytes()))
+
+
+def _braced(items: Iterable[str]) -> str:
+    return "{" + "\n      ".join(textwrap.wrap(", ".join(items), 110, break_on_hyphens=False)) + "}"
+
+
+def _number(value: float) -> str:
+    return repr(value) if math.isfinite(value) else {"inf": "INFINITY", "-inf": "-INFINITY", "nan": "NAN"}[repr(value)]
+
+
+def _case(module: Module, sizes: Sizes) -> str:
+    interface = module.interface
+    shape = ", ".join(str(sizes[axis]) for axis in interface.axes)
+    label = ", ".join(f"{name} = {sizes[axis]}" for axis, name in interface.axis_names.items())
+    counts = ", ".join(str(volume(array.axes, sizes) * _parts(array)) for array in interface.arrays)
+    return f'{{"{label}", {{{shape}}}, {{{counts}}},\n     {_braced(_samples(module.solution.program, sizes))}}}'
+
+
+def _samples(program: Program, sizes: Sizes) -> Iterator[str]:
+    inputs = {array.name: _data(array, at, sizes) for at, array in enumerate(program.arrays) if array.role != "result"}
+    reference = Reference(sizes, inputs)
+    for store in program.stores:
+        values = reference(store.value, dense_order(store.array)).ravel()
+        with np.errstate(over="ignore"):
+            rounded = values.astype(dtypes.to_numpy(_stored(store.array))).astype(float)
+        for index in np.unique(np.linspace(0, len(values) - 1, _SAMPLES).astype(int)):
+            place = index * _parts(store.array) + (store.part == "imag")
+            yield f"{{{program.arrays.index(store.array)}, {place}, {_number(float(rounded[index]))}}}"
