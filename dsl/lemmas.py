@@ -1,5 +1,6 @@
 """The statements that a derivation rests on. They are plain IR, so stating one does not import the prover."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from scanfold.dsl.ir import Node
@@ -11,3 +12,6 @@ class Lemma:
 
     condition: Node
     assuming: tuple[Node, ...] = ()
+
+
+Settle = Callable[[Lemma], bool]  # Whether a lemma is proved.
