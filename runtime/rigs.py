@@ -3,7 +3,6 @@
 Tuning bundles carry this module, so it imports only NumPy.
 """
 
-import os
 from collections.abc import Iterator, Sequence
 from math import inf
 from multiprocessing.connection import wait
@@ -35,8 +34,8 @@ class Patience:
 class Builders:
     """Compiles candidates in parallel."""
 
-    def __init__(self, candidates: Sequence[Buildable]) -> None:
-        self.candidates, self.width = candidates, min(len(os.sched_getaffinity(0)), MAX_BUILDERS)
+    def __init__(self, candidates: Sequence[Buildable], threads: int) -> None:
+        self.candidates, self.width = candidates, min(threads, MAX_BUILDERS)
         self.built: dict[int, Any] = {}  # What each candidate's `build` returned.
         self.building = Patience(first=120, least=20)
         self._builders = [Worker(Builder) for _ in range(self.width)]
@@ -84,9 +83,9 @@ class Builders:
 class Rig(Builders):
     """A `Bench` for candidates that all compute one workload on `device`."""
 
-    def __init__(self, candidates: Sequence[Runnable], workload: Workload, device: str) -> None:
-        super().__init__(candidates)
-        self.workload = workload
+    def __init__(self, candidates: Sequence[Runnable], workload: Workload, device: str, threads: int) -> None:
+        super().__init__(candidates, threads)
+        self.workload, self.threads = workload, threads
         self.running = Patience(first=30 + workload.traffic / 1e7, least=3)
         self.copy_seconds: float | None = None
         self._stand = Worker(Stand, workload, device)
@@ -114,7 +113,7 @@ class Rig(Builders):
         if not self._stand.is_running:
             try:
                 self._call(end, 600, "ready")
-                self.copy_seconds = self.copy_seconds or self._call(end, 600, "time_copy")
+                self.copy_seconds = self.copy_seconds or self._call(end, 600, "time_copy", self.threads)
             except Rejected as reason:
                 raise ToolchainError(f"cannot set up the data to tune on: {reason}") from None
 

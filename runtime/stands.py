@@ -3,12 +3,11 @@
 Tuning bundles carry this module, so it imports only NumPy, and torch for a CUDA device.
 """
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from statistics import median
 from time import perf_counter
 from typing import Any, Protocol
@@ -94,6 +93,9 @@ class Host:
     arrays: Any = np
     device = "cpu"
 
+    def empty(self, size: int) -> Any:
+        return self.arrays.empty(size, dtype=self.arrays.uint8, device=self.device)
+
     def address(self, buffer: Any) -> int:
         return int(buffer.ctypes.data)
 
@@ -115,9 +117,8 @@ class Host:
             samples.append(mean(repeats))
         return median(samples)
 
-    def time_copy(self, source: Any, destination: Any) -> float:
+    def time_copy(self, source: Any, destination: Any, threads: int) -> float:
         """With one thread or with all, whichever is quicker."""
-        threads = len(os.sched_getaffinity(0))
         parts = np.array_split(destination, threads), np.array_split(source, threads)
         with ThreadPoolExecutor(threads) as pool:
             return min(
@@ -135,7 +136,7 @@ class Cuda(Host):
         self.arrays, self.device = torch, device
         torch.cuda.set_device(torch.device(device).index or 0)
         # Clearing this also keeps the device busy while the next call is launched, so the launch is not timed.
-        self._eraser = torch.empty(1 << 28, dtype=torch.int8, device=device)
+        self._eraser = self.empty(1 << 28)
 
     def address(self, buffer: Any) -> int:
         return int(buffer.data_ptr())
@@ -159,10 +160,11 @@ class Cuda(Host):
         cuda.synchronize()
         return median(float(start.elapsed_time(end)) for start, end in pairs) / 1000
 
-    def time_copy(self, source: Any, destination: Any) -> float:
+    def time_copy(self, source: Any, destination: Any, threads: int) -> float:
         return self.time(partial(destination.copy_, source))
 
 
+@cache
 def machine(device: str) -> Host:
     return Host() if device == "cpu" else Cuda(device)
 
@@ -186,7 +188,9 @@ class Stand:
         self.workload, self.machine = workload, machine(device)
         self._held: list[Any] = []
         self._arguments = [self._upload(item) if isinstance(item, Argument) else item for item in workload.arguments]
-        self._results = [[self._empty(item.count * item.itemsize) for item in workload.results] for _ in _POISONS]
+        self._results = [
+            [self.machine.empty(item.count * item.itemsize) for item in workload.results] for _ in _POISONS
+        ]
         self._runs: dict[int, Run] = {}
 
     def ready(self) -> None:
@@ -211,18 +215,15 @@ class Stand:
             self._runs[number] = candidate.bind(corner=False)
         return self.machine.time(partial(self._runs[number], *self._addresses(0)))
 
-    def time_copy(self) -> float:
+    def time_copy(self, threads: int) -> float:
         """What a plain copy takes to move as many bytes as the arguments and results hold."""
         wanted = max(self.workload.traffic // 2, 1)
-        source, destination = (self._empty(min(wanted, _LARGEST_COPY)) for _ in range(2))
+        source, destination = (self.machine.empty(min(wanted, _LARGEST_COPY)) for _ in range(2))
         source[:], destination[:] = _POISONS
-        return self.machine.time_copy(source, destination) * wanted / len(source)
-
-    def _empty(self, size: int) -> Any:
-        return self.machine.arrays.empty(size, dtype=self.machine.arrays.uint8, device=self.machine.device)
+        return self.machine.time_copy(source, destination, threads) * wanted / len(source)
 
     def _upload(self, argument: Argument) -> int:
-        buffer, filled = self._empty(argument.size), min(argument.size, len(argument.pattern))
+        buffer, filled = self.machine.empty(argument.size), min(argument.size, len(argument.pattern))
         buffer[:filled] = self.machine.arrays.asarray(argument.pattern[:filled], device=self.machine.device)
         while more := min(filled, argument.size - filled):
             buffer[filled : filled + more] = buffer[:more]

@@ -73,7 +73,7 @@ def _patterns(problem: Problem, values: Mapping[str, Any], fixed: Sizes) -> dict
     are varied until the results stay moderate and the operators' invariants hold: Mamba's `A` must be negative.
     """
     rng = np.random.default_rng(0)
-    invented = [name for name, item in problem.arguments.items() if item.holder == "nothing"]
+    invented = [name for name in problem.arguments if isinstance(values[name], Like)]
     patterns = {
         name: _made_up(item, rng) if name in invented else _copied(to_numpy(values[name]), item)
         for name, item in problem.arguments.items()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Program
+from scanfold.dsl.ir import Input, Program, walk
 from scanfold.schedules.choice import Choices, backend, cheapest
 from scanfold.schedules.launches import Sizes, volume
 from scanfold.schedules.steps import Estimate, Schedule
@@ -40,8 +40,10 @@ def _in_sequence(parts: Sequence[Estimate]) -> Estimate:
 
 
 def traffic(program: Program, sizes: Sizes) -> int:
-    """The bytes of all arguments and results."""
-    return sum(volume(a.axes, sizes) * dtypes.itemsize(a.dtype) for a in program.arrays if a.role != "scalar")
+    """The bytes of the results, and of the arguments that are read."""
+    read = {node.array for node in walk(store.value for store in program.stores) if isinstance(node, Input)}
+    moved = (array for array in program.arrays if array.role == "result" or (array.role != "scalar" and array in read))
+    return sum(volume(array.axes, sizes) * dtypes.itemsize(array.dtype) for array in moved)
 
 
 def spell_seconds(seconds: float) -> str:
@@ -62,4 +64,4 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 def spell_sizes(sizes: Sizes) -> str:
     """The compiler's names for batch axes start with an underscore."""
-    return ", ".join(f"{'...' if axis.startswith('_') else axis} = {size:,}" for axis, size in sizes.items())
+    return ", ".join(f"{'batch' if axis.startswith('_') else axis} = {size:,}" for axis, size in sizes.items())

@@ -147,7 +147,7 @@ def device_name(target: Target) -> str:
         return target.device
     details = Path("/proc/cpuinfo")
     model = re.search(r"^(?:model name|CPU part)\s*: (.*)", details.read_text() if details.exists() else "", re.M)
-    return f"{model[1] if model else target.arch}, {len(os.sched_getaffinity(0))} threads"
+    return model[1] if model else target.arch
 
 
 def _files(digest: str) -> Iterator[tuple[Path, Json]]:

@@ -17,7 +17,7 @@ def rig_for(x, *faults):
     spec = sf.ops.cumsum.spec
     values = spec.gather([x], {})
     data, sizes = workload(spec.problem(values), values, {})
-    return Rig([RunningSum(x.shape, (sizes["_0"], sizes["n"]), fault) for fault in faults], data, "cpu")
+    return Rig([RunningSum(x.shape, (sizes["_0"], sizes["n"]), fault) for fault in faults], data, "cpu", 2)
 
 
 @pytest.mark.parametrize(
