@@ -1,0 +1,185 @@
+#ifndef SCANFOLD_DEVICE_FUNCTIONS
+#define SCANFOLD_DEVICE_FUNCTIONS
+#define SF_INLINE __device__ __forceinline__
+#define SF_INFINITY __uint_as_float(0x7f800000u)
+#define SF_NAN __uint_as_float(0x7fc00000u)
+
+// Memory. A vector is a run of `N` elements, kept in 32-bit words from `words[at]` on.
+
+template <class T> SF_INLINE T sf_load(const T* data, long long offset, bool wanted) {
+  return wanted ? data[offset] : T(0);
+}
+
+template <class T> SF_INLINE void sf_store(T* data, long long offset, T value, bool wanted) {
+  if (wanted) data[offset] = value;
+}
+
+template <class T> SF_INLINE bool sf_is_aligned(const T* data, long long offset, int bytes) {
+  return ((unsigned)(unsigned long long)data + (unsigned)offset * (unsigned)sizeof(T)) % (unsigned)bytes == 0;
+}
+
+template <class T> SF_INLINE T sf_element(const unsigned* words, int index) {
+  if constexpr (sizeof(T) < 4) {
+    return (T)(words[index * sizeof(T) / 4] >> (index * sizeof(T) % 4 * 8));
+  } else if constexpr (sizeof(T) == 4) {
+    if constexpr (T(0.5) == T(0)) return (T)words[index];
+    else return __uint_as_float(words[index]);
+  } else {
+    long long bits = (long long)((unsigned long long)words[2 * index + 1] << 32 | words[2 * index]);
+    if constexpr (T(0.5) == T(0)) return (T)bits;
+    else return __longlong_as_double(bits);
+  }
+}
+
+// Elements that share a word must be set in order.
+template <class T> SF_INLINE void sf_set_element(unsigned* words, int index, T value) {
+  if constexpr (sizeof(T) < 4) {
+    unsigned shift = index * sizeof(T) % 4 * 8, bits = (unsigned)value & ((1u << 8 * sizeof(T)) - 1);
+    words[index * sizeof(T) / 4] = shift ? words[index * sizeof(T) / 4] | bits << shift : bits;
+  } else if constexpr (sizeof(T) == 4) {
+    if constexpr (T(0.5) == T(0)) words[index] = (unsigned)value;
+    else words[index] = __float_as_uint(value);
+  } else {
+    unsigned long long bits;
+    if constexpr (T(0.5) == T(0)) bits = (unsigned long long)value;
+    else bits = (unsigned long long)__double_as_longlong(value);
+    words[2 * index] = (unsigned)bits, words[2 * index + 1] = (unsigned)(bits >> 32);
+  }
+}
+
+template <int N, class T> SF_INLINE void sf_load_vector(unsigned* words, int at, const T* data, long long offset, bool wanted) {
+  if constexpr (N * sizeof(T) == 16) {
+    uint4 vector = wanted ? *(const uint4*)(data + offset) : make_uint4(0, 0, 0, 0);
+    words[at] = vector.x, words[at + 1] = vector.y, words[at + 2] = vector.z, words[at + 3] = vector.w;
+  } else if constexpr (N * sizeof(T) == 8) {
+    uint2 vector = wanted ? *(const uint2*)(data + offset) : make_uint2(0, 0);
+    words[at] = vector.x, words[at + 1] = vector.y;
+  } else {
+    words[at] = wanted ? *(const unsigned*)(data + offset) : 0;
+  }
+}
+
+template <int N, class T> SF_INLINE void sf_store_vector(const unsigned* words, int at, T* data, long long offset, bool wanted) {
+  if (!wanted) return;
+  if constexpr (N * sizeof(T) == 16) *(uint4*)(data + offset) = make_uint4(words[at], words[at + 1], words[at + 2], words[at + 3]);
+  else if constexpr (N * sizeof(T) == 8) *(uint2*)(data + offset) = make_uint2(words[at], words[at + 1]);
+  else *(unsigned*)(data + offset) = words[at];
+}
+
+// For a vector that is misaligned, or of which only the elements from `low` and below `high` exist.
+template <int N, class T> SF_INLINE void sf_load_ragged(unsigned* words, int at, const T* data, long long offset, int low, int high) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sf_set_element<T>(words + at, i, sf_load(data, offset + i, low <= i && i < high));
+}
+
+template <int N, class T> SF_INLINE void sf_store_ragged(const unsigned* words, int at, T* data, long long offset, int low, int high) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) sf_store(data, offset + i, sf_element<T>(words + at, i), low <= i && i < high);
+}
+
+// Half precision, which is `unsigned short` in memory.
+
+SF_INLINE float sf_from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }
+
+SF_INLINE float sf_from_float16(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+SF_INLINE unsigned sf_pack_bfloat16(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+SF_INLINE unsigned sf_pack_float16(float low, float high) {
+  unsigned word;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+
+SF_INLINE float sf_maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+SF_INLINE float sf_minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#else
+SF_INLINE unsigned sf_round_bfloat16(float value) {
+  unsigned bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+SF_INLINE unsigned sf_round_float16(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+SF_INLINE unsigned sf_pack_bfloat16(float low, float high) { return sf_round_bfloat16(low) | sf_round_bfloat16(high) << 16; }
+SF_INLINE unsigned sf_pack_float16(float low, float high) { return sf_round_float16(low) | sf_round_float16(high) << 16; }
+SF_INLINE float sf_maximum(float a, float b) { return a > b || a != a ? a : b; }
+SF_INLINE float sf_minimum(float a, float b) { return a < b || a != a ? a : b; }
+#endif
+
+// Float32 functions.
+
+// Within 2 ulp.
+SF_INLINE float sf_exp2(float x) {
+  asm("ex2.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// The same in one instruction, with 0 for a result below 1.2e-38.
+SF_INLINE float sf_flushed_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Within 2 ulp. Quotients with one divisor share its reciprocal.
+SF_INLINE float sf_quotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+SF_INLINE float sf_exp(float x) { return sf_exp2(x * 1.44269504f); }
+SF_INLINE float sf_sigmoid(float x) { return sf_quotient(1.0f, 1.0f + sf_flushed_exp2(x * -1.44269504f)); }
+
+// The polynomial is log1p(e) / e on [0, 1], within 3e-8.
+SF_INLINE float sf_softplus(float x) {
+  float e = sf_exp(-fabsf(x)), p = 0.0053648106f;
+  p = fmaf(p, e, -0.03006574f), p = fmaf(p, e, 0.079204455f), p = fmaf(p, e, -0.13753796f);
+  p = fmaf(p, e, 0.19153652f), p = fmaf(p, e, -0.24857163f), p = fmaf(p, e, 0.33321324f);
+  p = fmaf(p, e, -0.49999648f), p = fmaf(p, e, 1.0f);
+  return fmaf(p, e, fmaxf(x, 0.0f));
+}
+
+// Between blocks. A message is a word with a flag beside it, so reading one needs no fence.
+
+SF_INLINE void sf_post(unsigned long long* messages, long long at, unsigned word) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" : : "l"(messages + at), "l"(1ull << 32 | word) : "memory");
+}
+
+SF_INLINE bool sf_poll(unsigned* words, int index, const unsigned long long* messages, long long at) {
+  unsigned long long message;
+  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(message) : "l"(messages + at) : "memory");
+  words[index] = (unsigned)message;
+  return message >> 32 != 0;
+}
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
+SF_INLINE void sf_cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" : : : "memory"); }
+SF_INLINE void sf_cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" : : : "memory"); }
+
+template <class T> SF_INLINE T sf_load_from_block(const T* data, int offset, int rank) {
+  unsigned long long address;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(address) : "l"(data + offset), "r"(rank));
+  return *(const T*)address;
+}
+#endif
+#endif

@@ -1,0 +1,97 @@
+"""The CUDA back end's schedules: which are legal, what each is expected to cost, and the kernels that it comes to."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from scanfold.dsl.errors import ArgumentError
+from scanfold.schedules import cuda_costs, cuda_steps
+from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device, device_of
+from scanfold.schedules.cuda_schedules import CudaSchedule
+from scanfold.schedules.cuda_space import Space
+from scanfold.schedules.cuda_staging import with_group_sums
+from scanfold.schedules.cuda_tilings import WARP, doubled
+from scanfold.schedules.cuda_work import work_of
+from scanfold.schedules.launches import Launch, Sizes
+from scanfold.schedules.steps import Estimate, Schedule, Step
+from scanfold.schedules.targets import Target
+
+__all__ = ["CudaSchedule", "adapt", "estimate", "expand", "space"]
+
+_MOST = {"threads": MAX_THREADS, "along": MAX_THREADS, "inner": MAX_THREADS, "items": 128, "rows": 16}
+_MOST |= {"staged": 64, "repeats": 1024, "blocks": 1 << 30}
+_MOST_UNROLLED = 512  # The values of one node that a thread may have, however many of them spill.
+_STREAMED_ITEMS = 16
+
+
+def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
+    """Those that are expected to spill registers are left out."""
+    device = device_of(target)
+    plainest, *others = dict.fromkeys(Space(launch, sizes, device))
+    return [plainest, *(schedule for schedule in others if not _excess(launch, sizes, schedule, device, True))]
+
+
+def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> Schedule:
+    if not isinstance(schedule, CudaSchedule):
+        raise ArgumentError(f"{schedule!r} is not a schedule for {target}. Take one from `k.schedules(...)`")
+    device = device_of(target)
+    problem = _mistake(schedule, device)
+    nearest = schedule if problem else _nearest(launch, sizes, schedule)
+    if problem := problem or _excess(launch, sizes, nearest, device, False):
+        raise ArgumentError(f"{schedule!r} cannot run on {target}: {problem}. Take one from `k.schedules(...)`")
+    return nearest
+
+
+def estimate(
+    launch: Launch, sizes: Sizes, schedule: Schedule, target: Target, registers: Sequence[tuple[int, int]] | None = None
+) -> Estimate:
+    """`registers` is the compiler's count of registers and of spilled bytes, for each step."""
+    assert isinstance(schedule, CudaSchedule)
+    steps = cuda_steps.steps_of(launch, sizes, schedule)
+    return cuda_costs.estimate_of(launch, steps, sizes, device_of(target), registers)
+
+
+def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> list[Step]:
+    assert isinstance(schedule, CudaSchedule)
+    return [Step(*step) for step in cuda_steps.steps_of(launch, sizes, schedule)]
+
+
+def _mistake(schedule: CudaSchedule, device: Device) -> str | None:
+    """What makes a schedule illegal for any launch."""
+    for knob, most in _MOST.items():
+        value = getattr(schedule, knob)
+        if (value != doubled(value) or value > most) and (knob, value) != ("staged", 0):
+            return f"`{knob}` must be a power of two, up to {most}"
+    if schedule.threads < max(WARP, schedule.along * schedule.inner):
+        return f"`threads` must be at least {WARP}, and at least `along` times `inner`"
+    if schedule.staged and schedule.row in ("held", "chained"):
+        return f"a {schedule.row} row cannot be staged"
+    if schedule.blocks > 1 and schedule.row not in ("held", "split"):
+        return "`blocks` is only for a held or a split row"
+    if schedule.row == "held" and schedule.blocks > (MAX_CLUSTER if device.clusters else 1):
+        return f"a cluster has at most {MAX_CLUSTER} blocks, and needs sm_90 or later"
+    return None
+
+
+def _nearest(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> CudaSchedule:
+    schedule = schedule if launch.group else replace(schedule, repeats=1)
+    if schedule.row == "held":
+        too_long = sizes[launch.sweep] > schedule.tile * schedule.blocks
+        if too_long or (launch.group and schedule.blocks > 1):
+            return replace(schedule, row="streamed", blocks=1, items=min(schedule.items, _STREAMED_ITEMS))
+        return replace(schedule, prefetch=False)
+    if schedule.row == "chained" and not cuda_steps.can_chain(launch):
+        return replace(schedule, row="split", blocks=doubled(sizes[launch.sweep] // schedule.tile))
+    return schedule
+
+
+def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device, may_not_spill: bool) -> str | None:
+    """What a schedule needs more of than there is."""
+    for part, tiling in cuda_steps.steps_of(launch, sizes, schedule):
+        trips = work_of(with_group_sums(part), tiling)
+        if (shared := max((trip.shared_bytes for trip in trips), default=0)) > device.shared_bytes:
+            return f"it needs {shared:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
+        if may_not_spill and any(trip.registers > cuda_costs.most_registers(tiling.threads) for trip in trips):
+            return "it would spill registers"
+        if max(map(tiling.layout.count, {node.axes for node in part.nodes})) > _MOST_UNROLLED:
+            return f"a thread would have more than {_MOST_UNROLLED} values at once; raise `inner` or lower `items`"
+    return None

@@ -1,0 +1,145 @@
+"""What a staged pass puts through shared memory.
+
+The threads that sweep are laid out for the folds, which seldom suits memory, and many of them want the same operand.
+So the whole block first computes each operand once, laid out as its array is, into shared memory. Results leave
+the same way.
+"""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from scanfold.dsl import dtypes
+from scanfold.dsl.ir import Array, Fold, Input, Node, State, Store, total, walk
+from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Layout, Spread, Tiling, doubled
+from scanfold.schedules.launches import Launch
+from scanfold.schedules.passes import Pass, is_final, passes
+from scanfold.schedules.plan import is_sum
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A value in shared memory, and the array whose layout it is loaded or stored in.
+
+    Of a `summed` value, which is a sum across threads, each warp leaves its own part there.
+    """
+
+    node: Node
+    array: Array
+    summed: bool = False
+
+
+@dataclass(frozen=True)
+class Staging:
+    operands: tuple[Staged, ...]
+    results: tuple[Staged, ...]
+
+
+@lru_cache(maxsize=256)
+def with_group_sums(launch: Launch) -> Launch:
+    """The stores that add over a group say so, by a sum along its axis. That sum covers one block's rows."""
+    if launch.group is None:
+        return launch
+    axes = [launch.group.axis]
+    stores = (replace(s, value=total("add", s.value, axes)) if launch.sums(s) else s for s in launch.stores)
+    return replace(launch, stores=tuple(stores))
+
+
+def summand(store: Store) -> Node:
+    """What such a store adds up."""
+    return store.value.args[0].args[0]
+
+
+@lru_cache(maxsize=256)
+def trips(launch: Launch) -> tuple[Pass, ...]:
+    return passes(launch)
+
+
+def roots_of(trip: Pass) -> list[Node]:
+    return [*trip.replayed, *trip.carried, *(store.value for store in trip.stores)]
+
+
+def nodes_of(roots: Iterable[Node], launch: Launch, stop: Collection[Node] = ()) -> Iterator[Node]:
+    """What a pass computes for these roots, short of the work of earlier passes."""
+    return walk(roots, lambda node: node in stop or is_final(node, launch))
+
+
+@lru_cache(maxsize=256)
+def staging(launch: Launch, trip: Pass) -> Staging:
+    below: dict[Node, frozenset[Array] | None] = {}  # The arrays that a value is a map of; None if it needs a fold.
+    for node in launch.nodes:
+        parts = [below[arg] for arg in node.args]
+        found = frozenset({node.array} if isinstance(node, Input) else ()).union(*filter(None, parts))
+        below[node] = None if isinstance(node, Fold) or None in parts else found
+
+    def source(node: Node) -> Array | None:
+        """An array as large as the value, if that is a map of arrays."""
+        arrays = (array for array in below[node] or () if node.axes == set(array.axes) and launch.sweep in node.axes)
+        return min(arrays, key=lambda array: (dtypes.itemsize(array.dtype), array.name), default=None)
+
+    def is_result(node: Node) -> bool:
+        return isinstance(node, State) or (below[node] is None and launch.sweep not in node.axes)
+
+    results: dict[Node, Array] = {}
+    for store in trip.stores:
+        for node in filter(is_result, walk([store.value], is_result)):
+            results.setdefault(node, store.array)
+    core = [*trip.replayed, *trip.carried, *(node.args[0] for node in results if launch.sweep in node.axes)]
+    computed = list(walk(core, lambda node: launch.sweep not in node.axes or source(node) is not None))
+
+    def is_summed(node: Node) -> bool:
+        across = launch.sweep in node.axes and node.args[0] not in launch.folds
+        return across and is_sum(node.args[0]) and node not in computed
+
+    return Staging(
+        tuple(Staged(node, array) for node in computed if (array := source(node))),
+        tuple(Staged(node, array, is_summed(node)) for node, array in results.items()),
+    )
+
+
+def _extents(launch: Launch, tiling: Tiling) -> dict[str, int]:
+    return {spread.axis: spread.extent for spread in tiling.layout.spreads} | {launch.sweep: tiling.tile(launch.sweep)}
+
+
+def coalesced(array: Array, launch: Launch, tiling: Tiling) -> Layout:
+    """A tile of an array, dealt to the block in the order of memory."""
+    extents, spreads, stride = _extents(launch, tiling), [], 1
+    axes = [axis for axis in reversed(array.axes) if axis in extents]
+    for axis in axes:
+        extent, run = extents[axis], 1
+        if axis == array.unit:
+            share = doubled(tiling.layout.extent(axes) * tiling.rounds // tiling.threads)
+            run = min(VECTOR_BYTES // dtypes.itemsize(array.dtype), extent & -extent, max(share, 4))
+        threads = min(tiling.threads // stride, doubled(extent // run))
+        spreads.append(Spread(axis, threads, stride, run, -(-extent // (run * threads))))
+        stride *= threads
+    return Layout(tuple(reversed(spreads)))
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Where a staged value's tile lies in shared memory, in elements. There are `copies` of it, `size` apart."""
+
+    strides: dict[str, int]
+    fastest: str | None
+    size: int
+    copies: int
+
+
+def shelf(staged: Staged, launch: Launch, tiling: Tiling) -> Shelf:
+    """Rows are an odd number of vectors apart, so that vectors of neighbouring rows fall in different banks."""
+    outer, extents = coalesced(staged.array, launch, tiling), _extents(launch, tiling)
+    axes = [axis for axis in reversed(staged.array.axes) if axis in staged.node.axes and axis in extents]
+    vector = max(VECTOR_BYTES // dtypes.itemsize(staged.node.dtype), 1)
+    if staged.array in launch.reads:  # A thread wants all its inner positions at once, and one step at a time.
+        axes.sort(key=lambda axis: axis not in dict(launch.inner) or tiling.layout[axis].run == 1)
+    strides, size = {}, 1
+    for axis in axes:
+        strides[axis], size = size, size * max(extents[axis], outer[axis].extent)
+        if axis == axes[0] and size > vector:
+            size = (-(-size // vector) | 1) * vector
+        elif axis == axes[0]:
+            size = doubled(size)
+    fold = staged.node.args[0] if staged.summed else None
+    copies = tiling.layout[fold.axis].warps if isinstance(fold, Fold) else 1
+    return Shelf(strides, axes[0] if axes else None, -(-size // vector) * vector, copies)
