@@ -14,10 +14,8 @@
 #else
 #define __forceinline__ inline
 #endif
-#define threadIdx (simt::position().thread)
-#define blockIdx (simt::position().block)
-#define blockDim (simt::position().block_size)
-#define gridDim (simt::position().grid_size)
+constexpr const dim3 &threadIdx = simt::position.thread, &blockIdx = simt::position.block;
+constexpr const dim3 &blockDim = simt::position.block_size, &gridDim = simt::position.grid_size;
 constexpr int warpSize = 32;
 
 namespace simt {

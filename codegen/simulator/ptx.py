@@ -34,9 +34,9 @@ _ARITHMETIC_MODIFIERS = {"approx", "full", "ftz", "rn", "NaN", "lo", *_TYPES} - 
 _UPDATES = {"add": "old + value", "exch": "value", "max": "::max(old, value)", "or": "old | value"}
 _SPECIAL_REGISTERS = {
     "%laneid": "simt::lane()",
-    "%cluster_ctarank": "simt::position().rank",
-    "%cluster_ctaid.x": "blockIdx.x % simt::position().cluster_size.x",
-    "%cluster_nctaid.x": "simt::position().cluster_size.x",
+    "%cluster_ctarank": "simt::position.rank",
+    "%cluster_ctaid.x": "blockIdx.x % simt::position.cluster_size.x",
+    "%cluster_nctaid.x": "simt::position.cluster_size.x",
 }
 
 

@@ -13,6 +13,7 @@ namespace simt {
 
 Grid grid;
 Thread* current;
+Position position;
 
 namespace {
 
@@ -51,6 +52,7 @@ Fiber* fiber(size_t number) {
   static char* stacks = [] {
     char* start = reserve(kMostThreads * kStackBytes);
     races::ignore(start, kMostThreads * kStackBytes);
+    races::ignore(&position, sizeof position);
     return start;
   }();
   if (!fibers[number].stack) fibers[number] = {stacks + number * kStackBytes, kStackBytes, run_threads};
@@ -59,10 +61,10 @@ Fiber* fiber(size_t number) {
 
 dim3 unravel(uint64_t number, dim3 size) { return dim3(number % size.x, number / size.x % size.y, number / size.x / size.y); }
 
-void start_block(Block& block, size_t slot, Position position) {
+void start_block(Block& block, size_t slot, Position place) {
   static char* arenas = reserve(kMostBlocks * kArenaBytes);
   unsigned threads = volume(grid.block_size);
-  uint64_t number = position.block.x + grid.size.x * (position.block.y + uint64_t(grid.size.y) * position.block.z);
+  uint64_t number = place.block.x + grid.size.x * (place.block.y + uint64_t(grid.size.y) * place.block.z);
   block.threads.resize(threads);
   block.warps.resize((threads + 31) / 32);
   block.shared = arenas + slot * kArenaBytes;
@@ -73,8 +75,8 @@ void start_block(Block& block, size_t slot, Position position) {
     Thread& thread = block.threads[at];
     Warp& warp = block.warps[at / 32];
     if (at % 32 == 0) warp = {&thread};
-    position.thread = unravel(at, grid.block_size);
-    thread = {position, fiber(slot * threads + at), &warp, &block, at % 32};
+    place.thread = unravel(at, grid.block_size);
+    thread = {place, fiber(slot * threads + at), &warp, &block, at % 32};
     thread.history.number = number * threads + at;
     warp.live = warp.ready |= 1u << thread.lane;
   }
@@ -129,6 +131,7 @@ void take_turn(Warp& warp) {
     unsigned first = draw(32);
     uint32_t rotated = warp.ready >> first | warp.ready << (32 - first) % 32;
     current = &warp.lanes[(first + __builtin_ctz(rotated)) % 32];
+    position = current->position;
     scheduler.switch_to(*current->fiber);
   }
   current = nullptr;
@@ -176,8 +179,6 @@ void pause() {
   warp.polls_since = grid.progress;
   yield();
 }
-
-const Position& position() { return current->position; }
 
 races::Thread* races::running() { return current ? &current->history : nullptr; }
 

@@ -8,7 +8,7 @@ struct Position {
   dim3 thread, block, block_size, grid_size, cluster_size;
   unsigned rank;  // Of the block in its cluster.
 };
-const Position& position();
+extern Position position;  // Of the running thread.
 
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
 bool declare_kernel(const void* kernel, dim3 cluster, unsigned most_threads = 1024, unsigned least_blocks = 0);
