@@ -2,16 +2,17 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, takewhile
 from typing import Literal, NamedTuple
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import PREDICATES, Const, Map, Node, apply, is_const, is_map, operands, substitute, walk
 from scanfold.dsl.proofs import Law, spell
-from scanfold.dsl.prover.budget import Budget
+from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.exact import Point
 from scanfold.dsl.prover.laws import Laws
 from scanfold.dsl.prover.questions import PROVED, Question
@@ -36,7 +37,7 @@ def on_unknown(claim: Claim, time_limit: float | None) -> tuple[str, ...]:
     else:
         cause = (
             f"The prover found neither a proof nor a counterexample in {time_limit:g} s. "
-            f"Give it longer, with .check(time_limit={6 * time_limit:g}): a verdict is stored for later runs."
+            f"Give it longer, with .check(time_limit={max(60, 6 * time_limit):g}): a verdict is stored for later runs."
         )
     narrower = "An invariant that says which states occur may help. " if claim.invariant is None else ""
     return cause, narrower + _ASSUME
@@ -91,13 +92,11 @@ def _mending_identity(claim: Claim, budget: Budget) -> str | None:
 
 def _mending_invariant(laws: Laws, law: Law, point: Point, budget: Budget) -> str | None:
     claim, known = laws.claim, [(law, point)]
-    for candidate in _invariants(claim, law):
-        if budget.left <= 0:
-            break
+    for candidate in takewhile(lambda _: budget.left > 0, _invariants(claim, law)):
         if any(_survives(laws, candidate.node, *counterexample) for counterexample in known):
             continue
         invariant = candidate.node if claim.invariant is None else claim.invariant & candidate.node
-        verdict = judge(replace(claim, invariant=invariant), budget.part(budget.left / 2))
+        verdict = judge(replace(claim, invariant=invariant), budget.part(budget.left * 0.7))
         if verdict.answer is PROVED:
             return candidate.text
         if verdict.obligation and verdict.answer.point and verdict.obligation.law != "invariant":
@@ -108,7 +107,9 @@ def _mending_invariant(laws: Laws, law: Law, point: Point, budget: Budget) -> st
 def _survives(laws: Laws, condition: Node, law: Law, point: Point) -> bool:
     """Whether all the states of a counterexample meet the condition."""
     states = (laws.a, laws.b, laws.c)[: {"identity": 1, "associativity": 3}.get(law, 2)]
-    return Question(tuple(laws.evaluate([condition], s, s)[0].value for s in states), FALSE).fails_at(point)
+    with suppress(OutOfTime):
+        return Question(tuple(laws.evaluate([condition], s, s)[0].value for s in states), FALSE).fails_at(point)
+    return True
 
 
 def _compare(field: _Code, relation: str, other: _Code | float) -> _Code:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import compress, count
 
 from scanfold.dsl.prover import terms
 from scanfold.dsl.prover.atoms import Algebra, Atom, RingIsFull, Stale
@@ -76,7 +77,7 @@ class _Search:
         if weak is None:
             return False
         for signs in (ZERO, facts[weak] - ZERO):
-            if self._feasibility.plausible(facts | {weak: signs}):
+            if self._feasibility.plausible(facts, weak, signs):
                 self._pending.append(self._case.copy())
                 self._pending[-1].facts[weak] = signs
         return True
@@ -104,11 +105,10 @@ class _Search:
         """What the signs of its atoms and coefficients show."""
         total = ZERO
         for monomial, coefficient in poly.items():
-            signs = POSITIVE if coefficient > 0 else NEGATIVE
-            for index, power in enumerate(monomial):
-                if power:
-                    of_atom = self._signs_of_atom(index)
-                    signs = signs_of_product(signs, frozenset(sign**power for sign in of_atom))
+            signs = POSITIVE if coefficient.numerator > 0 else NEGATIVE
+            for index in compress(count(), monomial):
+                of_atom = self._signs_of_atom(index)
+                signs = signs_of_product(signs, of_atom if monomial[index] % 2 else frozenset(map(abs, of_atom)))
             total = terms.signs_of_sum(total, signs)
             if total == ANY_SIGN:
                 break
@@ -125,16 +125,8 @@ class _Search:
         )
         return self._case.facts.get(self._algebra.ring.gens[index], signs)
 
-    def _is_free(self, poly: Poly) -> bool:
-        """Whether a linear polynomial has a real variable that no fact mentions, and so can have any sign."""
-        atoms, facts = self._algebra.atoms, self._case.facts
-        return any(
-            atoms[index].variable and not atoms[index].whole and not any(fact.degree(index) for fact in facts)
-            for index in generators_in(poly)
-        )
-
     def _vanishes(self, monomial: tuple[int, ...]) -> bool:
-        return any(self._decide(self._algebra.ring.gens[index], ZERO) for index, power in enumerate(monomial) if power)
+        return any(self._decide(self._algebra.ring.gens[index], ZERO) for index in compress(count(), monomial))
 
     def _decide(self, poly: Poly, wanted: Signs) -> bool:
         """Whether a monic polynomial has one of the signs `wanted`, splitting the case if it may or may not."""
@@ -148,10 +140,9 @@ class _Search:
             chosen = known
         else:
             chosen, other = sorted((known & wanted, known - wanted), key=lambda signs: 0 in signs)
-            free = not poly.is_linear or self._is_free(poly)
-            if not free and not self._feasibility.plausible(facts | {poly: chosen}):
+            if not self._feasibility.plausible(facts, poly, chosen):
                 chosen = other
-            elif free or self._feasibility.plausible(facts | {poly: other}):
+            elif self._feasibility.plausible(facts, poly, other):
                 self._pending.append(self._case.copy())
                 self._pending[-1].facts[poly] = other
         facts[poly] = chosen

@@ -8,7 +8,7 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Node, is_map, walk
 from scanfold.dsl.proofs import Counterexample, Scalar, Shown
-from scanfold.dsl.prover.budget import OutOfReach
+from scanfold.dsl.prover.budget import OutOfReach, OutOfTime
 from scanfold.dsl.prover.exact import Evaluation, Point
 from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.laws import Laws, Obligation, State
@@ -50,7 +50,10 @@ def explain(laws: Laws, obligation: Obligation, point: Point) -> tuple[Counterex
 def _origin(laws: Laws, result: Node, value: Evaluation) -> Node:
     """Follows a value that is not defined back to where it arose."""
     nodes = list(walk([result]))
-    meaning = dict(zip(nodes, laws.evaluate(nodes, laws.a, laws.b), strict=True))
+    try:
+        meaning = dict(zip(nodes, laws.evaluate(nodes, laws.a, laws.b), strict=True))
+    except OutOfTime:
+        return result
 
     def bad(node: Node) -> bool:
         try:

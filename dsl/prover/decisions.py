@@ -1,6 +1,7 @@
 """Settles a question with the methods that suit it, giving each a turn that grows until the budget ends."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 from scanfold.dsl.prover.budget import Budget, OutOfReach, OutOfTime
 from scanfold.dsl.prover.cases import by_cases
@@ -12,7 +13,7 @@ from scanfold.dsl.prover.thresholds import by_thresholds
 from scanfold.dsl.prover.valuations import by_valuations
 
 Method = Callable[[Question, Budget], Answer]
-_FIRST_TURN, _GROWTH = 0.25, 4
+_FIRST_TURN, _GROWTH = 0.5, 5
 
 
 def _is_linear(term: Term) -> bool:
@@ -22,8 +23,12 @@ def _is_linear(term: Term) -> bool:
 
 
 def _sampling(count: int) -> Method:
+    """It goes on from where its last turn ended, and takes a small share: it can only refute."""
+    samplers = cache(Sampler)
+
     def method(question: Question, budget: Budget) -> Answer:
-        point = Sampler(question).search(count, budget)
+        sampler = samplers(question)
+        point = sampler.search(count - sampler.tried, budget.part(budget.left / 4))
         return UNKNOWN if point is None else Answer("refuted", point)
 
     return method
@@ -48,10 +53,13 @@ def _methods(question: Question) -> list[Method]:
 def decide(questions: Sequence[Question], budget: Budget) -> list[Answer]:
     """An answer for each. It stops at the first refutation, and a hard question does not keep it from a later one."""
     answers = [PROVED if question.goal is TRUE else LATE for question in questions]
-    waiting = {at: _methods(question) for at, question in enumerate(questions) if answers[at] is LATE}
+    waiting: dict[int, list[Method]] = {at: [] for at, answer in enumerate(answers) if answer is LATE}
     turn = _FIRST_TURN
     while waiting and budget.left > 0:
         for at in list(waiting):
+            if budget.left <= 0:
+                break
+            waiting[at] = waiting[at] or _methods(questions[at])
             answers[at] = _take_turns(questions[at], waiting[at], budget, turn)
             if answers[at].status == "refuted":
                 return answers

@@ -1,8 +1,9 @@
 """Asks z3 whether polynomials can have given signs together. It knows only some of what is true of each atom."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, reduce
 from itertools import combinations
+from operator import add, mul
 from typing import Any
 
 import z3
@@ -13,7 +14,7 @@ from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.exact import Point
 from scanfold.dsl.prover.formulas import function_facts
 from scanfold.dsl.prover.ratios import Poly, Ratio, generators_in
-from scanfold.dsl.prover.terms import Signs
+from scanfold.dsl.prover.terms import ANY_SIGN, Signs
 
 Facts = Mapping[Poly, Signs]
 _MOST_TERMS, _HIGHEST_DEGREE = 80, 12  # A fact past these is left out, which can only keep a case that cannot occur.
@@ -26,13 +27,29 @@ class Feasibility:
         self._algebra, self._budget, self._patience = algebra, budget, patience
         self.hurried = False
         self._solver: Any = None
+        self._plausible: dict[frozenset[tuple[Poly, Signs]], bool] = {}
         self._unknown, self._polynomial = cache(self._new_unknown), cache(self._new_polynomial)
         self._fact, self._about, self._between = cache(self._new_fact), cache(self._new_about), cache(self._new_between)
         self._atoms_in, self._is_linear = cache(self._new_atoms_in), cache(self._new_is_linear)
 
-    def plausible(self, facts: Facts) -> bool:
-        """A quick test, of the facts that are linear in the variables. False only if they contradict each other."""
-        return self._check(self._linear(facts)) is not False
+    def plausible(self, facts: Facts, poly: Poly, signs: Signs) -> bool:
+        """A quick test of one more fact, against the linear facts that bear on it. False only if it cannot hold."""
+        if not self._is_linear(poly):
+            return True
+        rest = {other: known for other, known in self._linear(facts).items() if other != poly}
+        relevant, atoms = {poly: signs}, self._atoms_in(poly)
+        while linked := [other for other in rest if atoms & self._atoms_in(other)]:
+            relevant.update({other: rest.pop(other) for other in linked})
+            atoms = atoms.union(*map(self._atoms_in, linked))
+        key = frozenset(relevant.items())
+        if key not in self._plausible:
+            self._plausible[key] = self._is_free(poly, relevant) or self.possible(relevant)
+        return self._plausible[key]
+
+    def _is_free(self, poly: Poly, facts: Facts) -> bool:
+        """Whether it has a real variable that no other fact mentions, and so can have any sign."""
+        own = set(generators_in(poly)).difference(*(self._atoms_in(other) for other in facts if other != poly))
+        return any(self._algebra.atoms[index].variable and not self._algebra.atoms[index].whole for index in own)
 
     def possible(self, facts: Facts) -> bool:
         """A slower test, of all the facts."""
@@ -89,11 +106,13 @@ class Feasibility:
         return z3.Real(f"atom{index}", solvers.context())
 
     def _new_polynomial(self, poly: Poly) -> Any:
-        products = [solvers.constant(0)]
+        products = []
         for monomial, coefficient in poly.items():
             factors = [self._unknown(index) for index, power in enumerate(monomial) for _ in range(power)]
-            products.append(z3.Product(solvers.constant(coefficient), *factors))
-        return z3.Sum(products)
+            products.append(
+                reduce(mul, factors if factors and coefficient == 1 else [solvers.constant(coefficient), *factors])
+            )
+        return reduce(add, products) if products else solvers.constant(0)
 
     def _ratio(self, x: Ratio) -> Any:
         top, bottom = map(self._polynomial, self._polys(x))
@@ -101,7 +120,9 @@ class Feasibility:
 
     def _new_fact(self, poly: Poly, signs: Signs) -> Any:
         value, zero = self._polynomial(poly), solvers.constant(0)
-        return z3.Or([value < zero if sign < 0 else value > zero if sign else value == zero for sign in sorted(signs)])
+        (sign,) = signs if len(signs) == 1 else ANY_SIGN - signs
+        fact = value < zero if sign < 0 else value > zero if sign else value == zero
+        return fact if len(signs) == 1 else z3.Not(fact)
 
     def _new_about(self, index: int) -> list[Any]:
         atom, value, args = self._algebra.atoms[index], self._unknown(index), self._arguments(index)
@@ -116,7 +137,9 @@ class Feasibility:
             case "root" if atom.degree <= _HIGHEST_DEGREE:
                 return [value >= 0, z3.Implies(x >= 0, z3.Product([value] * atom.degree) == x)]
             case "gcd":
-                return [value >= 0, (value == 0) == z3.And([self._ratio(arg) == 0 for arg in args])]
+                members = list(map(self._ratio, args))
+                bounds = [fact for member in members for fact in function_facts("gcd", value, member)]
+                return [*bounds, (value == 0) == z3.And([member == 0 for member in members])]
         return function_facts(atom.op, value, x)
 
     def _new_between(self, first: int, second: int) -> list[Any]:

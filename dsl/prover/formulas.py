@@ -17,6 +17,7 @@ from scanfold.dsl.prover.terms import Term, subterms
 
 _MACHINE_LIMITS = (-(2**63), 2**64 - 1)  # Every integer that int64 or uint64 holds.
 _WIDEST = 600
+_HIGHEST_DEGREE = 24  # z3 does not watch its clock while it expands a product.
 _LOGIC: dict[str, Callable[..., Any]] = {"not": z3.Not, "and": z3.And, "or": z3.Or, "where": z3.If}
 
 
@@ -73,7 +74,7 @@ class _Arithmetic:
         args = [_real(a), _real(b)][: len(term.args)]
         sort = (z3.IntSort if term.sort == "whole" else z3.RealSort)(solvers.context())
         value = z3.Function(term.op, *(arg.sort() for arg in args), sort)(*args)
-        self.facts += function_facts(term.op, value, args[0])
+        self.facts += [fact for arg in args for fact in function_facts(term.op, value, arg)]
         return value
 
 
@@ -89,7 +90,7 @@ def function_facts(op: str, value: Any, x: Any) -> list[Any]:
         case "sin" | "cos":
             return [value >= -1, value <= 1]
         case "gcd":
-            return [value >= 0]
+            return [value >= 0, z3.Implies(x != 0, z3.And(value > 0, value <= z3.Abs(x)))]
     return []
 
 
@@ -189,6 +190,12 @@ class _Bits(_Arithmetic):
 
 
 def by_arithmetic(question: Question, budget: Budget) -> Answer:
+    degrees: dict[Term, int] = {}
+    for term in question.terms:
+        of_args = [degrees[arg] for arg in term.args]
+        degrees[term] = sum(of_args) if term.op == "mul" else max(of_args, default=int(term.op == "variable"))
+        if degrees[term] > _HIGHEST_DEGREE:
+            raise OutOfReach
     return _solve(question, _Arithmetic(budget), budget)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from scanfold.dsl import dtypes, merges
@@ -32,15 +33,18 @@ class Obligation:
 
 
 class Laws:
-    """States are finite, but for the `specials` that they may also hold."""
+    """States are finite, but for the `specials` that they may also hold. Any method may raise `OutOfTime`."""
 
-    def __init__(self, claim: Claim, specials: frozenset[Special] = frozenset()) -> None:
-        self.claim, self.specials = claim, specials
+    def __init__(self, claim: Claim, budget: Budget, specials: frozenset[Special] = frozenset()) -> None:
+        self.claim, self.budget, self.specials = claim, budget, specials
         self._results = merges.guarded(claim.results)
         integers = [at for at, dtype in enumerate(claim.types) if dtype == "int64" and at not in claim.wrapping]
         self._unbounded = [side[at] for side in (claim.left, claim.right) for at in integers]
         self.a, self.b, self.c = map(self._state, "abc")
-        self.ab = self.merge(self.a, self.b)
+
+    @cached_property
+    def ab(self) -> State:
+        return self.merge(self.a, self.b)
 
     def _state(self, name: str) -> State:
         def field(at: int, dtype: str) -> Extended:
@@ -55,7 +59,7 @@ class Laws:
 
     def evaluate(self, nodes: Sequence[Node], left: State, right: State) -> State:
         leaves = dict(zip((*self.claim.left, *self.claim.right), (*left, *right), strict=True))
-        return tuple(meanings(nodes, leaves, self._unbounded))
+        return tuple(meanings(nodes, leaves, self._unbounded, self.budget))
 
     def merge(self, left: State, right: State) -> State:
         state = list(self.evaluate(self._results, left, right))
@@ -110,10 +114,10 @@ class Laws:
             question = self._ask((self.a, self.b), part | ~clear)
             yield Obligation("invariant", question, (self.a, self.b), (("a . b", self.ab),))
 
-    def _smooth_merge(self, budget: Budget) -> Callable[[State, State], State]:
+    def _smooth_merge(self) -> Callable[[State, State], State]:
         """A merge that is equal for finite states, and has fewer cases."""
         written = [field.value for field in self.ab]
-        smooth = written if self.specials else smoothed(written, budget)
+        smooth = written if self.specials else smoothed(written, self.budget.part(self.budget.left / 4))
 
         def merge(left: State, right: State) -> State:
             operands = {x.value: y.value for x, y in zip((*self.a, *self.b), (*left, *right), strict=True)}
@@ -122,9 +126,9 @@ class Laws:
 
         return self.merge if smooth == written else merge
 
-    def associative(self, budget: Budget) -> Iterator[Obligation]:
+    def associative(self) -> Iterator[Obligation]:
         """It leans on the laws above: every merge on the way is defined, and keeps the invariant."""
-        merge = self._smooth_merge(budget.part(budget.left / 4))
+        merge = self._smooth_merge()
         (ab, first), (bc, second) = self._in_domain(merge(self.a, self.b)), self._in_domain(merge(self.b, self.c))
         (left, third), (right, fourth) = self._in_domain(merge(ab, self.c)), self._in_domain(merge(self.a, bc))
         given = all_of([first, second, third, fourth, self.valid(ab), self.valid(bc)])
@@ -164,8 +168,8 @@ class Laws:
         bare = tuple(value if at == field else extended.literal(0) for at, value in enumerate(self.a))
         return self._ask((self.a,), self.valid(bare))
 
-    def required(self, budget: Budget) -> list[Obligation]:
-        return [*self.defined(), *self.kept(), *self.associative(budget), *self.neutral()]
+    def required(self) -> list[Obligation]:
+        return [*self.defined(), *self.kept(), *self.associative(), *self.neutral()]
 
 
 def _has_nan(state: State) -> Term:

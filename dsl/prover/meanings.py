@@ -8,6 +8,7 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Const, Map, Node, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.dsl.prover import extended, terms
+from scanfold.dsl.prover.budget import Budget
 from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.terms import NOUGHT, ONE, Sort, Term, any_of, function, number
 
@@ -47,12 +48,15 @@ def unknown(name: str, dtype: str, wraps: bool) -> Term:
     return terms.variable(name, _SORTS[dtypes.kind(dtype)], limits_of(dtype) if wraps else None)
 
 
-def meanings(roots: Sequence[Node], leaves: Mapping[Node, Extended], unbounded: Iterable[Node]) -> list[Extended]:
+def meanings(
+    roots: Sequence[Node], leaves: Mapping[Node, Extended], unbounded: Iterable[Node], budget: Budget
+) -> list[Extended]:
     """The roots, given their leaves. An int64 computed from an `unbounded` leaf does not wrap; other integers do."""
     values, exact = dict(leaves), set(unbounded)
 
     def evaluate(root: Node) -> Extended:
         for node in walk([root], values.__contains__):
+            budget.check()
             if isinstance(node, Const):
                 values[node] = extended.literal(node.value)
             elif node not in values:

@@ -32,7 +32,7 @@ class Sampler:
     def __init__(self, question: Question, pools: Sequence[Sequence[Rational]] = ()) -> None:
         self._question, self._random = question, Random(0)
         self._conditions = [(condition, variables_of([condition])) for condition in question.premises]
-        self._rounds = 0
+        self.tried = 0
         constants = [term.value for term in question.terms if term.op == "number"]
         constants += [limit for variable in question.variables for limit in variable.value.limits or ()]
         near = [value for c in constants for value in (c, -c, c + 1, c - 1, 2 * c, c // 2 + 1)]
@@ -42,8 +42,8 @@ class Sampler:
         """Tries `count` points: fresh ones, or `near` with a few values changed."""
         for _ in range(count):
             budget.check()
-            pool = self._pools[self._rounds % len(self._pools)]
-            self._rounds += 1
+            pool = self._pools[self.tried % len(self._pools)]
+            self.tried += 1
             point = dict(near or {})
             self._draw(point, [v for v in self._question.variables if not near or self._random.random() < 0.3], pool)
             with suppress(OutOfReach):

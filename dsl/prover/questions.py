@@ -9,6 +9,15 @@ from scanfold.dsl.prover.exact import Evaluation, Point
 from scanfold.dsl.prover.terms import NOUGHT, ONE, Term, all_of, conjuncts, less, subterms, variables_of
 
 
+def _opened(premise: Term) -> Term:
+    """A bound on a maximum, such as |x| < 1, as two bounds with no cases."""
+    if premise.op == "less" and premise.args[0].op == "max":
+        return all_of(less(arg, premise.args[1]) for arg in premise.args[0].args)
+    if premise.op == "not" and (~premise).op == "less" and (~premise).args[1].op == "max":
+        return all_of(~less((~premise).args[0], arg) for arg in (~premise).args[1].args)
+    return premise
+
+
 @dataclass(frozen=True)
 class Question:
     """Whether `goal` holds at every point where all of `assuming` do."""
@@ -26,7 +35,7 @@ class Question:
 
     @cached_property
     def premises(self) -> tuple[Term, ...]:
-        return conjuncts(all_of(self.assuming))
+        return conjuncts(all_of(map(_opened, conjuncts(all_of(self.assuming)))))
 
     @cached_property
     def positive(self) -> set[Term]:

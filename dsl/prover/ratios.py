@@ -35,7 +35,7 @@ def ring_of(size: int) -> Any:
 
 
 def generators_in(poly: Poly) -> list[int]:
-    return [index for index, degree in enumerate(poly.degrees()) if degree > 0]
+    return [index for index, powers in enumerate(zip(*poly, strict=True)) if any(powers)]
 
 
 class Ratios:
@@ -46,8 +46,11 @@ class Ratios:
         self.relations: dict[int, tuple[int, Poly]] = {}
         self._order: dict[Poly, int] = {}
         self._factored: dict[Poly, Factors] = {}
+        # Cases share most of their arithmetic.
+        self.add, self.multiply, self.lowest = cache(self._add), cache(self._multiply), cache(self._lowest)
+        self.subtract, self.invert, self.constant = cache(self._subtract), cache(self._invert), cache(self._constant)
 
-    def constant(self, value: Any) -> Ratio:
+    def _constant(self, value: Any) -> Ratio:
         return Ratio(self.ring.ground_new(QQ(value.numerator, value.denominator)))
 
     def times(self, a: Poly, b: Poly) -> Poly:
@@ -72,23 +75,23 @@ class Ratios:
         present = (+factors).items()
         return tuple(sorted(present, key=lambda item: self._order.setdefault(item[0], len(self._order))))
 
-    def add(self, a: Ratio, b: Ratio) -> Ratio:
+    def _add(self, a: Ratio, b: Ratio) -> Ratio:
         if a.bottom == b.bottom:
             return Ratio(a.top + b.top, a.bottom)
         first, second = Counter(dict(a.bottom)), Counter(dict(b.bottom))
         top = self.expand((second - first).items(), a.top) + self.expand((first - second).items(), b.top)
         return Ratio(top, self._sorted(first | second))
 
-    def subtract(self, a: Ratio, b: Ratio) -> Ratio:
+    def _subtract(self, a: Ratio, b: Ratio) -> Ratio:
         return self.add(a, Ratio(-b.top, b.bottom))
 
-    def multiply(self, a: Ratio, b: Ratio) -> Ratio:
+    def _multiply(self, a: Ratio, b: Ratio) -> Ratio:
         top = self.times(a.top, b.top)
         if not top or not (a.bottom or b.bottom):
             return Ratio(top)
         return Ratio(top, self._sorted(Counter(dict(a.bottom)) + Counter(dict(b.bottom))))
 
-    def invert(self, x: Ratio) -> Ratio:
+    def _invert(self, x: Ratio) -> Ratio:
         """`x` must be known not to be 0."""
         x = self.lowest(x)
         if not x.top:  # Only in a case that cannot occur.
@@ -133,7 +136,7 @@ class Ratios:
             poly -= factor.mul_term((monomial, poly.LC))
         return quotient
 
-    def lowest(self, x: Ratio) -> Ratio:
+    def _lowest(self, x: Ratio) -> Ratio:
         """The same value with the relations applied and common factors cancelled."""
         top, bottom = self.reduce(x.top), Counter(dict(x.bottom))
         if not top:

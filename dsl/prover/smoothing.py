@@ -18,6 +18,10 @@ _MOST_CHOICES = 6
 
 def smoothed(roots: Sequence[Term], budget: Budget) -> list[Term]:
     """Terms that are proved equal to these everywhere."""
+    with suppress(OutOfReach, OutOfTime, RecursionError):
+        roots = _unscaled(roots, budget.part(budget.left / 2))
+    if not any(term.op == "log" for term in subterms(roots)):
+        return list(roots)
     value = Evaluation({variable: at + 1 for at, variable in enumerate(terms.variables_of(roots))})
     done: dict[Term, Term] = {}
     for term in subterms(roots):
@@ -26,6 +30,14 @@ def smoothed(roots: Sequence[Term], budget: Budget) -> list[Term]:
             with suppress(OutOfReach, OutOfTime, RecursionError):
                 done[term] = _smoothed(done[term], value, budget.part(0.1))
     return [done[root] for root in roots]
+
+
+def _unscaled(roots: Sequence[Term], budget: Budget) -> Sequence[Term]:
+    """Tries 1 for each scale of the form where(..., max(...), 1), which complex division and modulus have."""
+    scales = (term for term in subterms(roots) if term.op == "where" and term.args[1].op == "max")
+    plain = terms.replaced(roots, {scale: terms.ONE for scale in scales if scale.args[2] is terms.ONE})
+    changed = (Question((), terms.equal(*pair)) for pair in zip(roots, plain, strict=True) if pair[0] is not pair[1])
+    return plain if all(by_cases(question, budget) is PROVED for question in changed) else roots
 
 
 def _smoothed(term: Term, value: Evaluation, budget: Budget) -> Term:

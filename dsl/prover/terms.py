@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cache
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
@@ -58,10 +59,10 @@ class Term:
         return multiply(self, number(-1))
 
     def __and__(self, other: Term) -> Term:
-        return all_of([self, other])
+        return other if self is TRUE else self if self is FALSE else all_of([self, other])
 
     def __or__(self, other: Term) -> Term:
-        return any_of([self, other])
+        return other if self is FALSE else self if self is TRUE else any_of([self, other])
 
     def __invert__(self) -> Term:
         if self.op == "truth":
@@ -89,12 +90,14 @@ def sign_of(value: Any) -> int:
     return int(value > 0) - int(value < 0)
 
 
+@cache
 def signs_of_sum(first: Signs, second: Signs) -> Signs:
     if any(a * b < 0 for a in first for b in second):
         return ANY_SIGN
     return frozenset(a or b for a in first for b in second)
 
 
+@cache
 def signs_of_product(first: Signs, second: Signs) -> Signs:
     return frozenset(a * b for a in first for b in second)
 
@@ -247,11 +250,13 @@ def equal(a: Term, b: Term) -> Term:
 
 def _junction(op: str, neutral: Term, terms: Iterable[Term]) -> Term:
     """The order is kept, since evaluation stops at the first argument that decides."""
+    terms = [term for term in terms if term is not neutral]
+    if len(terms) <= 1:
+        return terms[0] if terms else neutral
     args = dict.fromkeys(arg for term in terms for arg in (term.args if term.op == op else (term,)))
-    args.pop(neutral, None)
     if any(arg.op == "truth" or (arg.op == "not" and arg.args[0] in args) for arg in args):
         return ~neutral
-    return _make(op, tuple(args), "flag") if len(args) > 1 else next(iter(args), neutral)
+    return _make(op, tuple(args), "flag") if len(args) > 1 else terms[0]
 
 
 def all_of(terms: Iterable[Term]) -> Term:

@@ -1,20 +1,24 @@
 """Judges a claim by its laws, and proves the further facts that make its kernels faster."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
+from typing import Literal
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
-from scanfold.dsl.ir import Leader, Operand, walk
-from scanfold.dsl.prover.budget import Budget
+from scanfold.dsl.ir import Leader
+from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.decisions import decide, is_proved
 from scanfold.dsl.prover.laws import Laws, Obligation, Special, tested_for_nan
-from scanfold.dsl.prover.questions import PROVED, Answer
+from scanfold.dsl.prover.questions import LATE, PROVED, Answer
+
+_EXTREMES: tuple[Literal["maximum", "minimum"], ...] = ("maximum", "minimum")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`obligation` is the one that was refuted, or else the first that is open."""
+    """`obligation` is the one that was refuted, or else the first that is open, if there was time to state any."""
 
     laws: Laws
     answer: Answer
@@ -23,13 +27,15 @@ class Verdict:
 
 def judge(claim: Claim, budget: Budget) -> Verdict:
     """The laws hold for finite states, and for any infinity or NaN that the merge makes from them or tests for."""
-    laws = Laws(claim)
-    while (verdict := _judge(laws, budget)).answer is PROVED:
-        specials = laws.specials | tested_for_nan(claim) | _made(laws, budget)
-        if specials == laws.specials:
-            break
-        laws = Laws(claim, specials)
-    return verdict
+    laws = Laws(claim, budget)
+    with suppress(OutOfTime):
+        while (verdict := _judge(laws, budget)).answer is PROVED:
+            specials = laws.specials | tested_for_nan(claim) | _made(laws, budget)
+            if specials == laws.specials:
+                break
+            laws = Laws(claim, budget, specials)
+        return verdict
+    return Verdict(laws, LATE)
 
 
 def _made(laws: Laws, budget: Budget) -> set[Special]:
@@ -42,7 +48,7 @@ def _made(laws: Laws, budget: Budget) -> set[Special]:
 
 
 def _judge(laws: Laws, budget: Budget) -> Verdict:
-    obligations = laws.required(budget)
+    obligations = laws.required()
     answers = decide([obligation.question for obligation in obligations], budget)
     for status in ("refuted", "late", "unknown"):
         for answer, obligation in zip(answers, obligations, strict=True):
@@ -52,7 +58,10 @@ def _judge(laws: Laws, budget: Budget) -> Verdict:
 
 
 def commutes(laws: Laws, budget: Budget) -> bool | None:
-    answers = decide(laws.commutative(), budget)
+    try:
+        answers = decide(laws.commutative(), budget)
+    except OutOfTime:
+        return None
     if any(answer.status == "refuted" for answer in answers):
         return False
     return True if all(answer is PROVED for answer in answers) else None
@@ -63,13 +72,15 @@ def find_leader(laws: Laws, budget: Budget) -> Leader | None:
     claim = laws.claim
     if len(claim.types) < 2 or "bool" in claim.types:
         return None
-    for field, primitive in product(range(len(claim.types)), ("maximum", "minimum")):
-        reads = {node.field for node in walk([claim.results[field]]) if isinstance(node, Operand)}
-        if dtypes.kind(claim.types[field]) != "float" or field not in reads:
-            continue
-        if all(is_proved(questions, budget) for questions in laws.leads(field, primitive)) and (
-            is_proved([laws.admits_bare(field)], budget)
-            or judge(replace(claim, invariant=None, identity=None), budget).answer is PROVED
-        ):
-            return Leader(field, "maximum" if primitive == "maximum" else "minimum")
+    with suppress(OutOfTime):
+        for field, primitive in product(range(len(claim.types)), _EXTREMES):
+            if (
+                dtypes.kind(claim.types[field]) == "float"
+                and all(is_proved(questions, budget) for questions in laws.leads(field, primitive))
+                and (
+                    is_proved([laws.admits_bare(field)], budget)
+                    or judge(replace(claim, invariant=None, identity=None), budget).answer is PROVED
+                )
+            ):
+                return Leader(field, primitive)
     return None

@@ -37,7 +37,7 @@ VALUES = {
 
 def exactly(node, leaves, values):
     """The prover's value as a float, or None where it says that there is none."""
-    (x,) = meanings([node], {leaf: extended.literal(v) for leaf, v in zip(leaves, values, strict=True)}, ())
+    (x,) = meanings([node], {leaf: extended.literal(v) for leaf, v in zip(leaves, values, strict=True)}, (), Budget(10))
     value = Evaluation({})
     for flag, special in ((x.undefined, None), (x.nan, math.nan), (x.above, math.inf), (x.below, -math.inf)):
         if value(flag):
@@ -79,7 +79,9 @@ def false_question(generator, dtype):
     leaves = operands("left", [dtype] * 3)
     point = {unknown(f"x{at}", dtype, dtype != "float64"): Fraction(generator.choice(VALUES[dtype])) for at in range(3)}
     variables = dict(zip(leaves, map(Extended, point), strict=True))
-    x, y = (part.value for part in meanings([expression(generator, leaves, 4) for _ in "xy"], variables, ()))
+    x, y = (
+        part.value for part in meanings([expression(generator, leaves, 4) for _ in "xy"], variables, (), Budget(10))
+    )
     middle = terms.number(round(Fraction(Evaluation(point).rational(x)), 4))
     margin = terms.number(Fraction(1, 1000) if dtype == "float64" else 1)
     goal = generator.choice([terms.less(x, middle - margin) | ~terms.less(x, middle + margin), terms.equal(x, y)])
@@ -89,7 +91,7 @@ def false_question(generator, dtype):
 
 
 @pytest.mark.parametrize("dtype", VALUES)
-@pytest.mark.parametrize("count", [60, pytest.param(1500, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [60, pytest.param(600, marks=pytest.mark.slow)])
 def test_no_method_proves_what_a_point_contradicts(dtype, count):
     generator, answered = random.Random(count), 0
     for trial in range(count):

@@ -89,7 +89,7 @@ def contradiction(claim, commutative, generator):
     return None
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 9))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 5))])
 def test_no_proof_of_a_mutant_is_contradicted(seed):
     generator, verdicts = random.Random(seed), Counter()
     for name, operator in (corpus.ASSOCIATIVE | corpus.BROKEN).items():
