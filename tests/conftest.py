@@ -10,3 +10,10 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="scanfold-tests-")
         os.environ["SCANFOLD_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from support.cuda import skip_without_gpu
+
+        skip_without_gpu()

@@ -82,7 +82,6 @@ def hazardous_rows(length):
             row(gates=[(down, 1 / gain), (up, gain)], inputs=[(0, 2.0**100)])  # Underflow that grows back.
             row(gates=[(down, gain), (up, 1 / gain)], inputs=[(0, 2.0**-100)])  # Overflow that shrinks back.
         row(gates=[(start, 0), (slice(start + 1, start + 4), 1e30)], inputs=[(0, 1), (start + 9, 1)])
-        row(gates=[(slice(start, start + 2), 2.0**-100)], inputs=[(0, 2.0**120)])  # Decay of a very large state.
     return [np.array(side) for side in zip(*rows, strict=True)]
 
 

@@ -44,7 +44,7 @@ BODIES = {
     "initial along the axis": (lambda x: add.scan(x, over="n", initial=x), "`initial` varies along `n`", "before"),
     "exclusive from nothing": (lambda x: first.scan(x, over="n", exclusive=True), "has none", "pass `initial`"),
     "traced option": (lambda x: add.scan(x, over="n", reverse=x > 0), "no truth value", "keyword-only"),
-    "kernel in a kernel": (lambda x: sf.ops.softmax(x), "softmax", "traced"),
+    "kernel in a kernel": (lambda x: sf.ops.softmax(x), "`softmax` cannot be called inside", "plain Python function"),
     "any exception": (lambda x: x + 1 / 0, "ZeroDivisionError", "division by zero"),
 }
 
