@@ -22,7 +22,6 @@ from scanfold.runtime.specs import Problem, Spec
 from scanfold.runtime.workloads import workload
 from scanfold.schedules import targets, tuner
 from scanfold.schedules.choice import Choices
-from scanfold.schedules.costs import Costs
 from scanfold.schedules.launches import Sizes
 from scanfold.schedules.parsing import parse
 from scanfold.schedules.steps import Solution
@@ -41,7 +40,7 @@ def write(spec: Spec, values: Mapping[str, Any], target: str, path: Path, most: 
     if most < 1:
         raise ArgumentError(f"a bundle needs at least one candidate, not {most}")
     choices = Choices(problem.program, problem.sizes, resolved)
-    contest = tuner.contest(Costs(choices, problem.sizes), problem.sizes, most)
+    contest = tuner.contest(choices, problem.sizes, most)
     solutions = [choices.solve(schedule) for schedule in contest.schedules]
     data, corner = workload(problem, values, solutions[0].fixed_sizes)
     modules = [_module(problem, solution, corner) for solution in solutions]

@@ -16,6 +16,8 @@ from scanfold.schedules.parsing import as_schedule
 from scanfold.schedules.passes import passes
 from scanfold.schedules.steps import Estimate, Schedule, Step
 
+_NO_COST = Estimate(0, 0, "nothing", 0, 0)
+
 
 @dataclass(frozen=True)
 class LaunchSummary:
@@ -62,6 +64,7 @@ class Explanation:
     workspace_bytes: int
     least_bytes: int
     schedule: str
+    meaning: str
     origin: str
     estimate: Estimate
 
@@ -80,7 +83,7 @@ class Explanation:
             heading, *rest = launch.lines()
             blocks.append([f"Launch {number} {heading}", *rest])
         if self.launches:
-            blocks += [[f"Schedule: {self.schedule}", self.origin], list(self._costs())]
+            blocks += [[f"Schedule: {self.schedule}", *filter(None, (self.meaning, self.origin))], list(self._costs())]
         return "\n\n".join("\n  ".join(block) for block in blocks)
 
     def _overview(self) -> str:
@@ -121,8 +124,9 @@ def explain(spec: Spec, values: Mapping[str, Any], target: str | None, schedule:
         solution.workspace_offsets(problem.sizes)[-1],
         traffic(program, sizes),
         repr(solution.schedule),
+        getattr(solution.schedule, "describe", str)(),
         origin,
-        Costs(choices, problem.sizes)(solution.schedule) if solution.steps else Estimate(0, 0, "nothing", 0, 0),
+        Costs(choices, solution, problem.sizes)(solution.schedule) if solution.steps else _NO_COST,
     )
 
 

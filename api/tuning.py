@@ -41,13 +41,12 @@ def tune(spec: Spec, values: Mapping[str, Any], target: str | None, budget: floa
     deadline = monotonic() + budget
     problem = spec.problem(values)
     choices = Choices(problem.program, problem.sizes, dispatch.resolve_target(target, problem.device))
-    costs = Costs(choices, problem.sizes)
-    contest = tuner.contest(costs, problem.sizes, most)
+    contest = tuner.contest(choices, problem.sizes, most)
     with _progress(spec.name, deadline) as show:
         if choices.target.device:
             report = _measured(contest, choices, problem, values, _device(problem, target), deadline, show)
         elif choices.target.kind == "cuda" and _has_compiler(choices.target.arch):
-            report = _estimated(contest, costs, deadline, show)
+            report = _estimated(contest, choices, problem, deadline, show)
         else:
             report = Report(contest, tuner.estimated_trials(contest, {}))
     report = report.stored()
@@ -83,7 +82,7 @@ def _measured(
     if device == "cpu" and 3 * contest.traffic > memory:
         needed = f"{spell_bytes(3 * contest.traffic)}, three times its arguments and results"
         raise ArgumentError(f"tuning may take {needed}, but this machine has {spell_bytes(memory)}. Use fewer rows")
-    data, corner = workload(problem, values, choices.solve().fixed_sizes)
+    data, corner = workload(problem, values, choices.solve(contest.schedules[0]).fixed_sizes)
     setting = problem.sizes, corner, problem.strides, device, get_num_threads()
     candidates = [Candidate(choices, schedule, *setting) for schedule in contest.schedules]
     outcomes: dict[int, Outcome] = {}
@@ -104,11 +103,13 @@ def _measured(
     return Report(contest, trials, records.device_name(choices.target), rig.copy_seconds, interrupted)
 
 
-def _estimated(contest: Contest, costs: Costs, deadline: float, show: Callable[[str], None]) -> Report:
+def _estimated(
+    contest: Contest, choices: Choices, problem: Problem, deadline: float, show: Callable[[str], None]
+) -> Report:
     """Compiles the model's leaders, and ranks again with their registers, until the leaders stay the same."""
-    refined: dict[int, Trial] = {}
+    costs, refined = Costs(choices, choices.solve(contest.schedules[0]), problem.sizes), dict[int, Trial]()
     seconds, interrupted = dict(enumerate(contest.estimates)), False
-    candidates = [CountedCandidate(costs.choices, schedule) for schedule in contest.schedules]
+    candidates = [CountedCandidate(choices, schedule) for schedule in contest.schedules]
     with Builders(candidates, get_num_threads()) as builders:
         try:
             while monotonic() < deadline:
@@ -116,10 +117,10 @@ def _estimated(contest: Contest, costs: Costs, deadline: float, show: Callable[[
                 batch = [at for at in leaders if at not in refined][: builders.width]
                 if not batch:
                     break
-                for at, problem in builders.build(dict.fromkeys(batch, deadline)).items():
+                for at, failure in builders.build(dict.fromkeys(batch, deadline)).items():
                     schedule, counts = contest.schedules[at], builders.built.get(at)
                     if counts is None:
-                        refined[at] = Trial(schedule, None, seconds.pop(at), problem)
+                        refined[at] = Trial(schedule, None, seconds.pop(at), failure)
                         continue
                     seconds[at] = costs(schedule, registers=counts).seconds
                     refined[at] = Trial(schedule, None, seconds[at], registers=max(count for count, _ in counts))

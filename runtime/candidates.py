@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from scanfold.dsl.ir import Node, walk
@@ -17,6 +18,7 @@ class _Scheduled:
     choices: Choices
     schedule: Schedule
 
+    @cached_property
     def solution(self) -> Solution:
         return self.choices.solve(self.schedule)
 
@@ -40,14 +42,14 @@ class Candidate(_Scheduled):
 
     def build(self) -> None:
         if self.device == "cpu":
-            load(self.solution())
+            load(self.solution)
             threads.native()
         else:
-            _compiled_for_cuda(self.solution())
+            _compiled_for_cuda(self.solution)
 
     def bind(self, corner: bool) -> Run:
         threads.set_num_threads(self.thread_count)
-        return load(self.solution()).bind(self.corner if corner else self.sizes, self.strides, self.device)
+        return load(self.solution).bind(self.corner if corner else self.sizes, self.strides, self.device)
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class CountedCandidate(_Scheduled):
 
     def build(self) -> list[tuple[int, int]]:
         """The registers and the spilled bytes of each step."""
-        return _compiled_for_cuda(self.solution())
+        return _compiled_for_cuda(self.solution)
 
 
 def _compiled_for_cuda(solution: Solution) -> list[tuple[int, int]]:

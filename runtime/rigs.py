@@ -6,6 +6,7 @@ Tuning bundles carry this module, so it imports only NumPy.
 from collections.abc import Iterator, Sequence
 from math import inf
 from multiprocessing.connection import wait
+from statistics import median
 from time import monotonic
 from typing import Any, Self
 
@@ -87,13 +88,18 @@ class Rig(Builders):
         super().__init__(candidates, threads)
         self.workload, self.threads = workload, threads
         self.running = Patience(first=30 + workload.traffic / 1e7, least=3)
-        self.copy_seconds: float | None = None
+        self._copies: list[float] = []
         self._stand = Worker(Stand, workload, device)
         self._agreed: list[Bytes] | None = None  # The samples of the first candidate that passed.
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
         self._stand.stop()
+
+    @property
+    def copy_seconds(self) -> float | None:
+        """What a plain copy takes to move as many bytes as the arguments and results hold."""
+        return median(self._copies) if self._copies else None
 
     def check(self, candidate: int, end: float) -> None:
         self._prepare(end)
@@ -107,13 +113,14 @@ class Rig(Builders):
 
     def time(self, candidate: int, end: float) -> float:
         self._prepare(end)
+        if candidate == 0 or not self._copies:  # So the copy is timed in each round of the final too.
+            self._copies.append(self._call(end, self.running.seconds, "time_copy", self.threads))
         return float(self._call(end, self.running.seconds, "time", candidate, self.candidates[candidate]))
 
     def _prepare(self, end: float) -> None:
         if not self._stand.is_running:
             try:
                 self._call(end, 600, "ready")
-                self.copy_seconds = self.copy_seconds or self._call(end, 600, "time_copy", self.threads)
             except Rejected as reason:
                 raise ToolchainError(f"cannot set up the data to tune on: {reason}") from None
 

@@ -192,6 +192,8 @@ class Stand:
             [self.machine.empty(item.count * item.itemsize) for item in workload.results] for _ in _POISONS
         ]
         self._runs: dict[int, Run] = {}
+        self._copied = [self.machine.empty(min(workload.traffic // 2 + 1, _LARGEST_COPY)) for _ in _POISONS]
+        self._copied[0][:], self._copied[1][:] = _POISONS
 
     def ready(self) -> None:
         """Returns once the data is in place."""
@@ -217,10 +219,8 @@ class Stand:
 
     def time_copy(self, threads: int) -> float:
         """What a plain copy takes to move as many bytes as the arguments and results hold."""
-        wanted = max(self.workload.traffic // 2, 1)
-        source, destination = (self.machine.empty(min(wanted, _LARGEST_COPY)) for _ in range(2))
-        source[:], destination[:] = _POISONS
-        return self.machine.time_copy(source, destination, threads) * wanted / len(source)
+        source, destination = self._copied
+        return self.machine.time_copy(source, destination, threads) * self.workload.traffic / (2 * len(source))
 
     def _upload(self, argument: Argument) -> int:
         buffer, filled = self.machine.empty(argument.size), min(argument.size, len(argument.pattern))

@@ -6,15 +6,14 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Input, Program, walk
 from scanfold.schedules.choice import Choices, backend, cheapest
 from scanfold.schedules.launches import Sizes, volume
-from scanfold.schedules.steps import Estimate, Schedule
+from scanfold.schedules.steps import Estimate, Schedule, Solution
 
 
 class Costs:
-    """`choices` knows sizes only by their bucket, which may be twice the truth."""
+    """`choices` knows sizes only by their bucket, which may be twice the truth. `solution` is any of its own."""
 
-    def __init__(self, choices: Choices, sizes: Sizes) -> None:
-        self.choices, self.model = choices, backend(choices.target)
-        solution, target = choices.solve(), choices.target
+    def __init__(self, choices: Choices, solution: Solution, sizes: Sizes) -> None:
+        self.choices, self.model, target = choices, backend(choices.target), choices.target
         self.sizes, rounded = solution.all_sizes(sizes), solution.all_sizes(choices.sizes)
         self._others = [
             self.model.estimate(launch, self.sizes, cheapest(launch, rounded, target), target)

@@ -1,6 +1,7 @@
 """Reads a schedule back from its `repr`. The text is parsed, and never run."""
 
 import ast
+import re
 from dataclasses import MISSING, fields
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -13,6 +14,7 @@ from scanfold.schedules.targets import Target
 MAX_LENGTH = 1000
 _ADVICE = "Paste one from `k.schedules(...)` or from the table of `scanfold tune`."
 _PLAIN_QUOTES = str.maketrans("‘’“”\u00a0", "''\"\" ")
+_TRAILER = re.compile(r"\)\s*(,|\([a-z, ]+\))$")  # What follows a schedule in a list, or in the tuner's table.
 
 
 def as_schedule(schedule: Schedule | str | None, target: Target) -> Schedule | None:
@@ -29,7 +31,8 @@ def parse(text: str, target: Target) -> Schedule:
     if len(text) > MAX_LENGTH:
         raise ArgumentError(f"a schedule has at most {MAX_LENGTH:,} characters, not {len(text):,}. {_ADVICE}")
     try:
-        call = ast.parse(text.translate(_PLAIN_QUOTES).strip().rstrip(","), mode="eval").body
+        plain = _TRAILER.sub(")", text.translate(_PLAIN_QUOTES).strip())
+        call = ast.parse(plain, mode="eval").body
         if not isinstance(call, ast.Call) or call.args:
             raise ValueError
         given = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}

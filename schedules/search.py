@@ -75,17 +75,21 @@ class Search:
     def run(self, bench: Bench, deadline: float) -> None:
         """However short the budget, the very first candidate is seen through."""
         with suppress(OutOfTime):
-            self._explore(bench, deadline - min(_FINAL_SHARE * max(deadline - monotonic(), 0), _LONGEST_FINAL))
+            self._explore(bench, deadline)
         self._final(bench, deadline)
 
-    def _explore(self, bench: Bench, end: float) -> None:
+    def _explore(self, bench: Bench, deadline: float) -> None:
+        end = deadline - min(_FINAL_SHARE * max(deadline - monotonic(), 0), _LONGEST_FINAL)
         cost = 0.0  # Of checking and timing one candidate.
         while batch := self._batch(bench.width * (2 if self.outcomes else 1)):
             ends = dict.fromkeys(batch, end - cost * bench.width) | ({} if self.outcomes else {batch[0]: inf})
             built = bench.build(ends)
             for number in sorted(built, key=batch.index):
                 started = monotonic()
-                self._try(bench, number, built[number], max(end, ends[number]))
+                if started + cost > max(end, ends[number]):
+                    return
+                # One that has begun may run into the final's time: to cut it short would cost the bench's set-up.
+                self._try(bench, number, built[number], max(deadline, ends[number]))
                 cost = min(monotonic() - started, cost or inf) if self.outcomes[number].seconds else cost
             if len(built) < len(batch):
                 return

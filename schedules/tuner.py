@@ -8,6 +8,7 @@ from pathlib import Path
 from scanfold import __version__
 from scanfold.dsl.errors import ArgumentError, ToolchainError
 from scanfold.schedules import records
+from scanfold.schedules.choice import Choices
 from scanfold.schedules.costs import Costs, spell_bytes, spell_seconds, spell_sizes, traffic
 from scanfold.schedules.launches import Sizes
 from scanfold.schedules.records import Json, Record
@@ -58,9 +59,9 @@ def _shortlist(ranked: Sequence[Schedule], most: int) -> list[Schedule]:
     return [schedule for schedule in ranked if schedule in chosen]
 
 
-def contest(costs: Costs, sizes: Sizes, most: int | None = None) -> Contest:
-    choices, program = costs.choices, costs.choices.program
-    ranked = choices.ranked()
+def contest(choices: Choices, sizes: Sizes, most: int | None = None) -> Contest:
+    """`most` limits the model's candidates."""
+    program, ranked = choices.program, choices.ranked()
     if not ranked:
         raise ArgumentError(f"`{program.name}` has nothing to compute at these sizes, so there is nothing to tune")
     hopeful = [
@@ -71,7 +72,7 @@ def contest(costs: Costs, sizes: Sizes, most: int | None = None) -> Contest:
     stored = records.lookup(choices)
     incumbent = [stored[1]] if stored and stored[0].measured else []
     schedules = tuple(dict.fromkeys([*incumbent, *(_shortlist(hopeful, most) if most else hopeful)]))
-    bucket = records.bucket_of(choices)
+    bucket, costs = records.bucket_of(choices), Costs(choices, choices.solve(hopeful[0]), sizes)
     return Contest(
         records.facts(program),
         choices.target.arch,
