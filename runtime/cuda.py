@@ -5,10 +5,9 @@ import struct
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from scanfold.codegen import launching
 from scanfold.codegen.launching import Count, Kernel, Lowered, Pointer, Scalar, Scratch, Stride
@@ -85,14 +84,13 @@ def _context(ordinal: int) -> Any:
     return _ask("cuDevicePrimaryCtxRetain", _ask("cuDeviceGet", ordinal))
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """`zeroed` holds the offset and the size of each part of the workspace to clear first."""
+class _Launch(NamedTuple):
+    """`cleared` is the part of the workspace to zero first, and `parameters` lists the addresses of their values."""
 
     function: Any
     geometry: tuple[int, ...]
     parameters: ctypes.Array[ctypes.c_void_p]
-    zeroed: tuple[tuple[int, int], ...]
+    cleared: range
 
 
 class CudaExecutable:
@@ -189,9 +187,9 @@ class _Table:
         self._constants += 1
         return self._constants - 1
 
-    def parameters(self, kernel: Kernel) -> tuple[ctypes.Array[ctypes.c_void_p], tuple[tuple[int, int], ...]]:
+    def parameters(self, kernel: Kernel) -> tuple[ctypes.Array[ctypes.c_void_p], range]:
         """The addresses of a kernel's slots, as cuLaunchKernel takes them, and what to clear before it."""
-        slots, zeroed = [], []
+        slots, cleared = [], range(0)
         for parameter in kernel.parameters:
             match parameter.value:
                 case Pointer(array) | Scalar(array):
@@ -202,19 +200,17 @@ class _Table:
                     slots.append(self._constant(launching.evaluate(extent, self.sizes)))
                 case Scratch(size, clear):
                     slots.append(self._reserve(size))
-                    zeroed += [(self.offsets[-1], launching.evaluate(size, self.sizes))] if clear else []
+                    if clear:
+                        start = cleared.start if cleared else self.offsets[-1]
+                        cleared = range(start, self.offsets[-1] + launching.evaluate(size, self.sizes))
         addresses = [ctypes.addressof(self.slots) + slot * _SLOT_BYTES for slot in slots]
-        return (ctypes.c_void_p * len(slots))(*addresses), tuple(zeroed)
+        return (ctypes.c_void_p * len(slots))(*addresses), cleared
 
 
 def _runner(table: _Table, launches: list[_Launch], ordinal: int) -> Run:
     driver, torch, context, fill = _driver(), sys.modules["torch"], _context(ordinal), table.fill
-    push, pop, start, clear = (
-        driver.cuCtxPushCurrent,
-        driver.cuCtxPopCurrent,
-        driver.cuLaunchKernel,
-        driver.cuMemsetD8Async,
-    )
+    push, pop = driver.cuCtxPushCurrent, driver.cuCtxPopCurrent
+    start, clear = driver.cuLaunchKernel, driver.cuMemsetD8Async
     current_stream = torch._C._cuda_getCurrentRawStream  # The public call builds an object, at several times the cost.
     # torch's allocator reuses a block in stream order, and keeps it for a graph that is being captured.
     allocate = partial(torch.empty, table.workspace_bytes, dtype=torch.uint8, device=torch.device("cuda", ordinal))
@@ -228,13 +224,10 @@ def _runner(table: _Table, launches: list[_Launch], ordinal: int) -> Run:
         try:
             with lock:
                 fill(*addresses, *[base + offset for offset in table.offsets])
-                for launch in launches:
-                    for offset, size in launch.zeroed:
-                        if status := clear(base + offset, 0, size, stream)[0]:
-                            raise _failure("cuMemsetD8Async", status)
-                    if status := start(
-                        launch.function, *launch.geometry, stream, ctypes.addressof(launch.parameters), 0
-                    )[0]:
+                for function, geometry, parameters, cleared in launches:
+                    if cleared and (status := clear(base + cleared.start, 0, len(cleared), stream)[0]):
+                        raise _failure("cuMemsetD8Async", status)
+                    if status := start(function, *geometry, stream, ctypes.addressof(parameters), 0)[0]:
                         raise _failure("cuLaunchKernel", status)
         finally:
             pop()

@@ -84,7 +84,7 @@ def build(files: Mapping[str, str], arch: str, product: Product = "program", san
         raise ArgumentError("AddressSanitizer cannot be loaded into a running process. Build a program")
     texts = {name: translate(text) if name.endswith(".cu") else text for name, text in files.items()}
     number = int(re.sub(r"\D", "", arch))
-    flags = [*_KERNEL, *_INSTRUMENTS[sanitize], f"-DSIMULATED_ARCHITECTURE={number}", f"-D__CUDA_ARCH__={number}0"]
+    flags = [*_KERNEL, f"-DSIMULATED_ARCHITECTURE={number}", f"-D__CUDA_ARCH__={number}0"]
 
     def make(output: Path) -> None:
         objects = []
@@ -92,10 +92,15 @@ def build(files: Mapping[str, str], arch: str, product: Product = "program", san
             (output.parent / name).write_text(text, encoding="utf-8")
         for name in texts:
             if name.endswith((".cu", ".cc", ".cpp")):
-                device = ["-include", "device.h"] if "__global__" in texts[name] else []
+                device = ["-include", "device.h", *_INSTRUMENTS[sanitize]] if "__global__" in texts[name] else []
                 objects.append(f".{os.sep}{name}.o")
                 _compile([*flags, *device, "-x", "c++", "-c", f".{os.sep}{name}", "-o", objects[-1]], output.parent)
         rest = ["-nostdlib"] if product == "plugin" else _linking(sanitize)
         _compile([*objects, *rest, *([] if product == "program" else ["-shared"]), "-o", output], output.parent)
 
-    return cached_file("simulator", (_version(), texts, flags, product), "" if product == "program" else ".so", make)
+    return cached_file(
+        "simulator",
+        (_version(), texts, flags, _INSTRUMENTS[sanitize], product),
+        "" if product == "program" else ".so",
+        make,
+    )

@@ -14,8 +14,8 @@
 #else
 #define __forceinline__ inline
 #endif
-constexpr const dim3 &threadIdx = simt::position.thread, &blockIdx = simt::position.block;
-constexpr const dim3 &blockDim = simt::position.block_size, &gridDim = simt::position.grid_size;
+static constexpr const dim3 &threadIdx = simt::position.thread, &blockIdx = simt::position.block;
+static constexpr const dim3 &blockDim = simt::position.block_size, &gridDim = simt::position.grid_size;
 constexpr int warpSize = 32;
 
 namespace simt {

@@ -27,7 +27,7 @@ from scanfold.schedules.launches import Sizes
 POISON = 0xFF
 _MARGIN = 16384  # Poisoned bytes round each array.
 _VECTOR_BYTES = 16  # An array keeps its address modulo this, so that a misaligned one stays so.
-_REPORT_LINES = 14
+_REPORT_LINES, _QUOTED_LINES = 14, 3
 Strides = Mapping[str, Mapping[str, int]]
 
 
@@ -47,6 +47,17 @@ class Simulation:
 
     def __call__(self, sizes: Sizes, strides: Strides, addresses: Sequence[int | float]) -> None:
         """Takes the address, or for a scalar the value, of each array, and writes the results there."""
+        try:
+            self._run(sizes, strides, addresses)
+        except SimulationError as error:
+            lines = self.source.split("\n")
+            numbers = dict.fromkeys(map(int, re.findall(rf"\b{self.interface.name}\.cu:(\d+)", str(error))))
+            quoted = "".join(f"\n{number:6}  {lines[number - 1].strip()}" for number in list(numbers)[:_QUOTED_LINES])
+            raise SimulationError(f"{error}{quoted}") from None
+        except (OSError, MemoryError) as error:
+            raise ToolchainError(f"cannot run the simulator: {error}") from None
+
+    def _run(self, sizes: Sizes, strides: Strides, addresses: Sequence[int | float]) -> None:
         plugin = build({f"{self.interface.name}.cu": self.source}, self.arch, "plugin", self.sanitize)
         places, end = [], _MARGIN
         for array, address in zip(self.interface.arrays, addresses, strict=True):
@@ -59,22 +70,16 @@ class Simulation:
         shape, steps = self.interface.numbers(sizes, strides)
         table = [word for p in places for word in (p.first, p.start, p.end, p.array.role == "result")]
         words = np.array([len(shape), len(steps), len(places), *shape, *steps, *table], np.int64)
-        try:
-            with tempfile.NamedTemporaryFile(prefix="scanfold-") as file:
-                before.tofile(file.name)
-                command = [runner(self.sanitize), plugin, self.interface.name, file.name]
-                execute(command, self.seed, words.tobytes(), plugin)
-                after = np.fromfile(file.name, np.uint8)
-        except OSError as error:
-            raise ToolchainError(f"cannot run the simulator: {error}") from None
-        results = [(place, place.elements(after[place.start : place.end])) for place in places]
+        with tempfile.NamedTemporaryFile(prefix="scanfold-") as file:
+            before.tofile(file.name)
+            execute([runner(self.sanitize), plugin, self.interface.name, file.name], self.seed, words.tobytes(), plugin)
+            after = np.fromfile(file.name, np.uint8)
+        results = [(p, p.elements(after[p.start : p.end])) for p in places if p.array.role == "result"]
         for place, values in results:
-            if place.array.role == "result":
-                place.elements(before[place.start : place.end])[...] = values
+            place.elements(before[place.start : place.end])[...] = values
         self._check_unchanged(places, before, after)
         for place, values in results:
-            if place.array.role == "result":
-                place.elements(place.original)[...] = values
+            place.elements(place.original)[...] = values
 
     def _check_unchanged(self, places: Sequence["_Place"], expected: NDArray[Any], found: NDArray[Any]) -> None:
         if not np.array_equal(expected, found):

@@ -164,6 +164,11 @@ void run_grid() {
   }
 }
 
+void check_stack() {
+  if ((char*)__builtin_frame_address(0) < (char*)current->fiber->stack + kStackBytes / 8)
+    fail("the kernel's local variables need more than the %zu KiB that the simulator has for a thread", kStackBytes >> 10);
+}
+
 void yield() { current->fiber->switch_to(scheduler); }
 
 void suspend() {

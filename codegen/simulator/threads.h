@@ -11,6 +11,7 @@ struct Position {
 extern Position position;  // Of the running thread.
 
 [[noreturn]] void fail(const char* format, ...) __attribute__((format(printf, 1, 2)));
+void check_stack();
 bool declare_kernel(const void* kernel, dim3 cluster, unsigned most_threads = 1024, unsigned least_blocks = 0);
 
 enum WarpOperation { kShuffle, kBallot, kSyncWarp };

@@ -55,4 +55,4 @@ def _kernel(found: re.Match[str]) -> str:
         return plain
     cluster, bounds = attributes.get("__cluster_dims__", "1"), attributes.get("__launch_bounds__", "1024")
     declared = f"simt::declare_kernel((const void*){found[1]}, dim3({cluster}), {bounds})"
-    return f"{_one_line(plain[:-1])}; static bool simt_declared_{found[1]} = {declared}; {plain}"
+    return f"{_one_line(plain[:-1])}; static bool simt_declared_{found[1]} = {declared}; {plain} simt::check_stack();"
