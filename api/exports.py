@@ -38,15 +38,20 @@ from scanfold.dsl.proofs import Proof
 from scanfold.dsl.values import Value
 from scanfold.kernels import Kernel, kernel
 from scanfold.operators import Operator, operator
+from scanfold.recurrences import Recurrence, recurrence
 from scanfold.runtime.arrays import like
 from scanfold.runtime.threads import get_num_threads, set_num_threads
 from scanfold.schedules.cpu import CpuSchedule
+from scanfold.schedules.cuda import CudaSchedule
 from scanfold.verification import Verification
 
 __all__ = [
-    "ArgumentError", "Compiled", "CpuSchedule", "Kernel", "Operator", "Proof", "ProofError", "ScanfoldError",
+    "ArgumentError", "Compiled", "CpuSchedule", "CudaSchedule",
+    "Kernel", "Operator", "Proof", "ProofError", "Recurrence",
+    "ScanfoldError",
     "SpecError", "ToolchainError", "Value", "Verification", "abs", "cast", "conj", "cos", "exp", "exp2", "expm1", "gcd",
     "get_num_threads", "imag", "index", "inf", "isnan", "kernel", "like", "log", "log1p", "max", "maximum", "min",
-    "minimum", "operator", "prod", "real", "rsqrt", "set_num_threads", "sigmoid", "silu", "sin", "size", "softplus",
+    "minimum", "operator", "prod", "real", "recurrence",
+    "rsqrt", "set_num_threads", "sigmoid", "silu", "sin", "size", "softplus",
     "sqrt", "sum", "tanh", "where",
 ]  # fmt: skip

@@ -1,9 +1,9 @@
 """Element types, by their NumPy names, and how they promote."""
 
 from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from scanfold.dsl.errors import ArgumentError
@@ -30,7 +30,8 @@ def name_of(dtype: object) -> str:
 
 @cache
 def to_numpy(dtype: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype)
+    """`ml_dtypes` is slow to import, so only bfloat16 data does."""
+    return np.dtype(import_module("ml_dtypes").bfloat16 if dtype == "bfloat16" else dtype)
 
 
 @cache
@@ -39,7 +40,7 @@ def kind(dtype: str) -> Kind:
 
 
 def itemsize(dtype: str) -> int:
-    return to_numpy(dtype).itemsize
+    return 2 if dtype in HALVES else to_numpy(dtype).itemsize
 
 
 def component(dtype: str) -> str:

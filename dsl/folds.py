@@ -18,6 +18,9 @@ class Facts(Protocol):
     """What a proof tells the compiler."""
 
     @property
+    def status(self) -> str: ...
+
+    @property
     def commutative(self) -> bool | None: ...
 
     @property
@@ -43,6 +46,7 @@ def _set_up(operator: Declaration, establish: Establish, elements: object, initi
     types = operator.types_for(*states)
     claim = operator.claim(types)
     facts = establish(claim)
+    current_scope().proofs.append((operator.name, facts.status, bool(facts.commutative)))
     real_types = [node.dtype for node in flatten(variables("left", types))]
     numbers = operator.identity_for(types) or (0,) * len(real_types)
     identity = tuple(const(number, dtype) for number, dtype in zip(numbers, real_types, strict=True))

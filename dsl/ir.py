@@ -296,12 +296,14 @@ class Program:
     """A traced kernel. `arrays` are its arguments and then its results, in the order that they are passed.
 
     `conditions` are the invariants that the data must meet, each with the name of its operator.
+    `proofs` has the name of each declared operator, the status of its proof, and whether it is commutative.
     """
 
     name: str
     arrays: tuple[Array, ...]
     stores: tuple[Store, ...]
     conditions: tuple[tuple[str, Node], ...] = ()
+    proofs: tuple[tuple[str, str, bool], ...] = ()
 
     @cached_property
     def digest(self) -> str:

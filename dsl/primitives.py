@@ -88,8 +88,9 @@ PRIMITIVES: dict[str, Primitive] = {
     "to_float16": _rounded("float16"),
     "to_bfloat16": _rounded("bfloat16"),
     "exp": Primitive(np.exp, lambda y, x: (y,), cost=16),
-    # The compiler's own exp, for an argument that is known not to be positive.
-    "fexp": Primitive(np.exp, algebra=_exp, cost=11),
+    # The compiler's own exp and exp2, for where the result is known to be at most 2^60.
+    "fexp": Primitive(np.exp, cost=12),
+    "fexp2": Primitive(np.exp2, cost=11),
     "exp2": Primitive(np.exp2, lambda y, x: (y * math.log(2),), lambda x: _exp(x * _log(const(2, x.dtype))), 12),
     "expm1": Primitive(np.expm1, lambda y, x: (_exp(x),), lambda x: _exp(x) - 1, 20),
     "log": Primitive(np.log, lambda y, x: (1 / x,), cost=24),

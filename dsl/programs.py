@@ -57,7 +57,8 @@ def trace(name: str, line: Line | None, body: Callable[[Mapping[str, Value]], ob
                 raise spec_error(problem, "Reduce over that axis, or add it to the result in the signature.", line)
             arrays.append(Array(result_name(position), value.dtype, layout.axes, layout.unit, "result"))
             stores += [Store(arrays[-1], *pair) for pair in zip(value.nodes, parts(value.dtype), strict=True)]
-    return _without_empty_axes(Program(name, tuple(arrays), tuple(stores), tuple(scope.conditions)), scope.empty)
+    program = Program(name, tuple(arrays), tuple(stores), tuple(scope.conditions), tuple(dict.fromkeys(scope.proofs)))
+    return _without_empty_axes(program, scope.empty)
 
 
 def _results(name: str, line: Line | None, returned: object, expected: int) -> Sequence[object]:

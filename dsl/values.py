@@ -29,6 +29,7 @@ class Scope:
     empty: frozenset[str] = frozenset()
     operations: int = 0
     conditions: list[tuple[str, Node]] = field(default_factory=list)
+    proofs: list[tuple[str, str, bool]] = field(default_factory=list)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)

@@ -1,4 +1,7 @@
-"""Matches arguments to a signature: the size of each axis, and each array's stride along it."""
+"""Matches arguments to a signature: the size of each axis, and each array's stride along it.
+
+Under `torch.compile` sizes and strides are symbols: they may be compared, but not hashed.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -135,7 +138,7 @@ def _sizes(
     ]
     while pending:
         name, axes, size = entry = min(
-            pending, key=lambda entry: (sum(axis not in sizes for axis in entry[1]) > 1, entry[2] == 1)
+            pending, key=lambda entry: (sum(axis not in sizes for axis in entry[1]) > 1, bool(entry[2] == 1))
         )
         pending.remove(entry)
         source = f'`{name}` has shape {given[name].shape} for "{spell(patterns[name])}"'
@@ -184,7 +187,7 @@ def _result(
         moving = [abs(stride) for size, stride in zip(item.shape, item.strides, strict=True) if size > 1]
         if dimensions[name] == wanted and item.shape == shape and all(moving):
             if moving != sorted(moving, reverse=True):
-                order = sorted(range(len(shape)), key=lambda at: (shape[at] > 1, -abs(item.strides[at])))
+                order = sorted(range(len(shape)), key=lambda at: (bool(shape[at] > 1), -abs(item.strides[at])))
                 return Like(shape, "", dense_strides(shape, order))
             break
     return Like(shape, "", dense_strides(shape))

@@ -110,7 +110,8 @@ class Dispatcher:
             if solution.fixed_sizes.items() <= problem.sizes.items():
                 return solution
         choices = Choices(problem.program, problem.sizes, target)
-        known.append(choices.solve(self.schedule or records.best(choices)))
+        forced = None if problem.binding.structure.empty else self.schedule  # An empty axis leaves other launches.
+        known.append(choices.solve(forced or records.best(choices)))
         return known[-1]
 
     def _bind(self, problem: Problem) -> Run:

@@ -5,10 +5,11 @@ from dataclasses import fields, replace
 from functools import lru_cache
 
 from scanfold.dsl.errors import ArgumentError
-from scanfold.dsl.ir import Fold, Node, State, apply, is_map, rewrite
-from scanfold.schedules import algebra, cpu_costs, hazards, rewrites
+from scanfold.dsl.ir import rewrite
+from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
+from scanfold.schedules.one_pass import one_pass
 from scanfold.schedules.passes import passes
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.splitting import split_sweep
@@ -148,43 +149,28 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
             launch, group=replace(launch.group, span=max(sizes[launch.group.axis] // groups, schedule.block))
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
-    return _rewritten(launch, lanes, schedule.split)
+    return _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30)
 
 
 @lru_cache(maxsize=256)
-def _rewritten(launch: Launch, lanes: int, split: int) -> tuple[Launch, ...]:
-    """`lanes` is how many elements of the sweep are merged apart from the carry."""
+def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Launch, ...]:
+    """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30."""
     fast, reorders = launch, lanes > 1 or split > 0
     if split:
-        from scanfold.schedules.one_pass import one_pass
-
         fast = one_pass(launch)
     if reorders:
         fast = rewrites.widen_where(fast, lambda fold: algebra.is_coupled(fold.merge) and not fold.merge.commutative)
-    fast = hazards.checked(fast, launch, None if split else lanes)
+    fast = cpu_rewrites.with_bounded_exps(fast, launch)
+    fast = hazards.checked(
+        cpu_rewrites.with_narrow_positions(fast) if short else fast, launch, None if split else lanes
+    )
     parts = split_sweep(fast, split) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 
 
 def _cheapened(launch: Launch, reorders: bool) -> Launch:
     launch = rewrites.leader_first(launch)
-    launch = rewrites.with_quick_merges(rewrites.field_by_field(launch) if reorders else launch, _quicker_exp)
-    return launch.with_roots(rewrite(launch.roots, _quicker_exp))
-
-
-def _is_greatest(top: Node, value: Node) -> bool:
-    if not (isinstance(top, State) and top.view != "before" and isinstance(fold := top.fold, Fold)):
-        return is_map(top, "maximum") and value in top.args
-    result = fold.merge.results[top.field]
-    both = {fold.merge.left[top.field], fold.merge.right[top.field]}
-    return is_map(result, "maximum", "fmax") and set(result.args) == both and fold.elements[top.field] is value
-
-
-def _quicker_exp(node: Node) -> Node:
-    """An exponent that cannot be positive needs no care for overflow."""
-    if not is_map(node, "exp"):
-        return node
-    (exponent,) = node.args
-    negated = is_map(exponent, "neg") and is_map(exponent.args[0], "abs")
-    below_top = is_map(exponent, "sub", "gap") and _is_greatest(exponent.args[1], exponent.args[0])
-    return apply("fexp", exponent) if negated or below_top else node
+    launch = rewrites.with_quick_merges(
+        rewrites.field_by_field(launch) if reorders else launch, cpu_rewrites.quicker_exp
+    )
+    return launch.with_roots(rewrite(launch.roots, cpu_rewrites.quicker_exp))

@@ -8,13 +8,14 @@ from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.plan import bucket
-from scanfold.schedules.stages import Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
+from scanfold.schedules.stages import Pipeline, Reduce, Scan, Stage, Sweep, Transpose, Write, pipeline
 from scanfold.schedules.steps import Schedule
 from scanfold.schedules.targets import Target
 
 TRANSPOSE_SIDE = 8
 CACHE_LINE = 64
 _CAREFUL_TILE = 256
+_STREAM_AHEAD = 2048  # Bytes.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,16 @@ class CpuSchedule(Schedule):
     resident: bool = False
     split: int = 0
     streaming: bool = False
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """At each step, asks for `lines` cache lines of an array, `distance` positions ahead along `axis`."""
+
+    array: Array
+    axis: str
+    distance: int
+    lines: int
 
 
 _pipeline = lru_cache(maxsize=256)(pipeline)
@@ -101,9 +112,38 @@ class Tiling:
     def streams(self, array: Array) -> bool:
         return self.schedule.streaming and array.role == "result" and self.launch.sweep in array.axes
 
-    def prefetches(self, stage: Stage) -> list[tuple[Array, str, int, int]]:
-        """What a stage asks the cache for at each step: an array, an axis, how far ahead, and how many lines."""
-        return []
+    @cached_property
+    def prefetches(self) -> dict[Stage, list[Prefetch]]:
+        """The next tile or block of each input is fetched by the busiest stage that walks it in memory order.
+
+        Memory then works while that stage computes, instead of idling until the stage that reads the input.
+        """
+        launch, schedule, found = self.launch, self.schedule, dict[Stage, list[Prefetch]]()
+        fetched: set[Array] = set()
+        for sweep in (item for item in self.pipeline.items if isinstance(item, Sweep) and schedule.lanes):
+            stages = [nest for nest in sweep.body if isinstance(nest, Stage)]
+            if schedule.resident:
+                stages = [nest for nest in self.pipeline.nests if isinstance(nest, Stage)]
+            arrays = (node.array for stage in stages for node in stage.nodes if isinstance(node, Input))
+            for array in dict.fromkeys(
+                array for array in arrays if launch.sweep in array.axes and array not in fetched
+            ):
+                chip = self.extents.keys() & array.axes
+                walkers = [stage for stage in stages if stage.lane == array.unit and chip <= stage.domain]
+                axis, distance = launch.sweep, -schedule.tile if sweep.reverse else schedule.tile
+                if schedule.resident:
+                    axis, distance = (
+                        (launch.sweep, launch.split.span) if launch.split else (self.units or [("", 0)])[-1]
+                    )
+                    distance = schedule.block if axis == schedule.rows else distance
+                    fetched.add(array)
+                if walkers and axis in array.axes:
+                    stage = max(walkers, key=lambda stage: (len(stage.domain), operations(stage)))
+                    if axis == launch.sweep == stage.lane and len(stages) == 1:
+                        distance = _STREAM_AHEAD // dtypes.itemsize(array.dtype) * (-1 if sweep.reverse else 1)
+                    lines = -(-self.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
+                    found.setdefault(stage, []).append(Prefetch(array, axis, distance, lines))
+        return found
 
 
 def operations(stage: Stage) -> int:

@@ -57,7 +57,7 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
             _not_finite(state) for state in fold.states("final") if algebra.is_float(state) and state is not top
         )
         return
-    if span == 1:
+    if span == 1 or is_map(merge.results[0], "fmax", "fmin"):
         return
     used = launch.used_fields(fold)
     plain = unguarded([merge.results[field] for field in merge.closure(used)])
@@ -105,13 +105,14 @@ def _gains(fold: Fold, used: tuple[int, ...]) -> list[Node]:
     return [reduce(lambda a, b: apply("fmax", a, b), varying)]
 
 
-def _extreme(primitive: str, value: Node, axis: str) -> Node:
-    left, right, one = Operand("left", 0, value.dtype), Operand("right", 0, value.dtype), const(1, value.dtype)
-    merge = Merge(primitive, (apply(primitive, left, right),), (one,), commutative=True)
-    return State(Fold(merge, axis, (value,), (one,)), 0, "final")
+def extreme(primitive: str, value: Node, axis: str, start: float = 1) -> Node:
+    """The "fmax" or "fmin" of `start` and all of `value` along an axis."""
+    left, right, first = Operand("left", 0, value.dtype), Operand("right", 0, value.dtype), const(start, value.dtype)
+    merge = Merge(primitive, (apply(primitive, left, right),), (first,), commutative=True)
+    return State(Fold(merge, axis, (value,), (first,)), 0, "final")
 
 
 def _underflow(gain: Node, axis: str, span: int | None) -> Node:
     """What a product loses to underflow matters only if the row also grows somewhere. Plain decay stays fast."""
     small = float(np.finfo(gain.dtype).tiny) ** (1 / span) if span else 1.0
-    return (_extreme("fmax", gain, axis) > 1) & (_extreme("fmin", gain, axis) < small)
+    return (extreme("fmax", gain, axis) > 1) & (extreme("fmin", gain, axis) < small)

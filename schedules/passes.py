@@ -59,6 +59,9 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
     wanted = finals(launch.nodes)
     for goal in (*wanted, *(store for store in launch.stores if launch.sweep in store.array.axes)):
         place(goal)
+    for goal, (_, reverse) in places.items():  # A scan that a later pass makes anyway is not made twice.
+        if isinstance(goal, Store) and reverse is not None:
+            places[goal] = max(other for other in places.values() if other[1] == reverse)
     trips: dict[tuple[int, bool], list[Goal]] = {}
     for goal, (level, reverse) in sorted(places.items(), key=lambda item: item[1][1] is None):
         direction = (level, True) in trips and (level, False) not in trips if reverse is None else reverse

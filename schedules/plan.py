@@ -92,15 +92,20 @@ class _Planner:
             arg.fold for node in nodes if not is_sum(node) for arg in node.args if isinstance(arg, State) and node.axes
         }
         weight = Counter(fold.axis for fold in reused)
-        anchor = max(
-            folds,
-            key=lambda f: (f in ordered, not is_sum(f), weight[f.axis], volume(f.axes, self.sizes), self.sizes[f.axis]),
-        )
+        # A short sum that makes something larger than any array, as a dot product makes scores, belongs on chip.
+        spreading = {fold for fold in folds if not any(fold.axes <= set(array.axes) for array in self.arrays)}
+        short = {fold.axis for fold in spreading & reused if self.sizes[fold.axis] <= INNER_LIMIT}
+
+        def rank(fold: Fold) -> tuple[int, ...]:
+            size = volume(fold.axes, self.sizes), self.sizes[fold.axis]
+            return fold in ordered, not is_sum(fold), fold.axis not in short, weight[fold.axis], *size
+
+        anchor = max(folds, key=rank)
         sweep = anchor.axis
         anchor = max((f for f in folds if f.axis == sweep), key=lambda f: (volume(f.axes, self.sizes), len(f.axes)))
         across = [fold for fold in folds if fold.axis != sweep and sweep in fold.axes and fold not in ordered]
         written = {axis for store in stores if sweep in store.array.axes for axis in store.array.axes}
-        expanding = [fold for fold in across if not any(fold.axes <= set(array.axes) for array in self.arrays)]
+        expanding = [fold for fold in across if fold in spreading]
         wanted = {fold.axis for fold in across if fold.axis not in written}
         wanted |= {fold.axis for fold in expanding if fold in reused}
         if len(summed := {fold.axis for fold in expanding}) > 1 and not summed & wanted:

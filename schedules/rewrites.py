@@ -74,7 +74,7 @@ def leader_first(launch: Launch) -> Launch:
 def _keeps_nan(term: Node, element: Node) -> bool:
     if term is element:
         return True
-    strict = is_map(term, "add", "sub", "mul", "div", "neg", "exp", "exp2")
+    strict = is_map(term, "add", "sub", "mul", "div", "neg", "exp", "exp2", "cast") and algebra.is_float(term)
     return strict and any(_keeps_nan(arg, element) for arg in term.args)
 
 

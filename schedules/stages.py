@@ -80,7 +80,7 @@ class Transpose:
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
-    """Runs `body` on each tile. Before it, `saved` carries go to the tile's checkpoint, and `restored` come from one."""
+    """Runs `body` on each tile, after writing the `saved` carries to its checkpoint and reading the `restored`."""
 
     reverse: bool
     body: list["Stage | Transpose"]

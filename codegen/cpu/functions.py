@@ -59,7 +59,7 @@ _LOG_TO_TWO = (
 _ATANH = tuple(2 / (2 * k + 3) for k in range(11))  # (2 atanh(s) - 2 s) / s^3 in s^2, for |s| <= 1 / 5
 _SINE = (-0.166666597, 0.00833306462, -0.000198094756, 2.60548154e-06)  # (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
 _PI = (3.141592651605606, 1.9841871593610808e-09)  # The first part has 28 bits.
-_HEADROOM = 60  # How many powers of two `_exp_below_zero` moves from its polynomial to its scale.
+_HEADROOM = 60  # How many powers of two `_small_exp` moves from its polynomial to its scale.
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -97,8 +97,8 @@ class CpuArithmetic(Arithmetic):
                 return 1 / machine.intrinsic("sqrt", x)
             case "exp" | "exp2":
                 return self._exp(x, base_two=primitive == "exp2")
-            case "fexp":
-                return self._exp_below_zero(x)
+            case "fexp" | "fexp2":
+                return self._small_exp(x, base_two=primitive == "fexp2")
             case "expm1":
                 return self._expm1(x)
             case "log":
@@ -170,17 +170,19 @@ class CpuArithmetic(Arithmetic):
         near_one = _polynomial(rest, (1, *(form.exp2 if base_two else form.exp)))
         return near_one * lower.bits_as(x.dtype) * upper.bits_as(x.dtype)
 
-    def _exp_below_zero(self, x: Value) -> Value:
-        """Quicker, for x up to 40: the scale is always a normal number, and one product rounds to a subnormal."""
-        form = _FORMATS[x.dtype]
-        word, rest = self._reduce(self._at_least(x, -(form.bias + form.mantissa + 2) * _LN2), form.bias + _HEADROOM)
-        tiny = _polynomial(rest, [coefficient * 2.0**-_HEADROOM for coefficient in (1, *form.exp)])
+    def _small_exp(self, x: Value, base_two: bool = False) -> Value:
+        """For results up to 2^60. The scale is always a normal number, so one product rounds to a subnormal."""
+        form, unit = _FORMATS[x.dtype], 1 if base_two else _LN2
+        word, rest = self._reduce(
+            self._at_least(x, -(form.bias + form.mantissa + 2) * unit), form.bias + _HEADROOM, base_two
+        )
+        tiny = _polynomial(
+            rest, [coefficient * 2.0**-_HEADROOM for coefficient in (1, *(form.exp2 if base_two else form.exp))]
+        )
         return tiny * (word << form.mantissa).bits_as(x.dtype)
 
     def _exp_of_minus_abs(self, x: Value) -> Value:
-        return self._exp_below_zero(
-            self.builder.intrinsic("copysign", x, self.builder.const(-1, x.dtype, x.lanes))
-        ).held()
+        return self._small_exp(self.builder.intrinsic("copysign", x, self.builder.const(-1, x.dtype, x.lanes))).held()
 
     def _expm1(self, x: Value) -> Value:
         form = _FORMATS[x.dtype]

@@ -16,7 +16,7 @@ from tvm.ir import PointerType, PrimType
 from tvm.tirx import expr as nodes
 
 from scanfold.codegen.builder import Builder, Value, tvm_type
-from scanfold.codegen.lanes import LaneFunction
+from scanfold.codegen.lanes import LaneFunction, doublings
 from scanfold.dsl import dtypes
 from scanfold.schedules.targets import Target
 
@@ -162,20 +162,26 @@ class Memory:
             return machine.select(mask, Value(machine, load, self.dtype, lanes), 0).held()
         spare = machine.stack(self.dtype, lanes)
         spare.store(0, machine.const(0, self.dtype, lanes))
-        machine.copy(spare.address(0), self.address(offset), count * dtypes.itemsize(self.dtype))
+        self._in_pieces(count, lanes, lambda at, width: spare.store(at, self.load(at + offset, width)))
         return spare.load(0, lanes)
 
     def store(self, offset: Value | int, value: Value, count: Value | None = None) -> None:
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
         if count is None or value.lanes == 1:
             machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
-        elif self._has_masks():
+        elif machine.target.arch == "x86-64-v4":  # AVX2's masked store takes tens of cycles on some processors.
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:
             spare = machine.stack(self.dtype, value.lanes)
             spare.store(0, value)
-            machine.copy(self.address(offset), spare.address(0), count * dtypes.itemsize(self.dtype))
+            self._in_pieces(count, value.lanes, lambda at, width: self.store(at + offset, spare.load(at, width)))
+
+    def _in_pieces(self, count: Value, lanes: int, move: Callable[[Value, int], None]) -> None:
+        """Covers fewer than `lanes` elements with a piece for each bit of `count`."""
+        for width in doublings(lanes):
+            with self.machine.when((count & width) > 0):
+                move((count & -2 * width).held(), width)
 
     def gather(self, offset: Value, stride: Value, lanes: int, count: Value | None) -> Value:
         spare = self.machine.stack(self.dtype, lanes)
@@ -219,7 +225,7 @@ class VectorLanes:
 
 
 def assemble(functions: Sequence[Any], target: Target) -> tuple[bytes, str]:
-    """The object file and its LLVM IR. No TVM pass runs: its simplifier is unsound for floats, and LLVM does the rest."""
+    """The object file and its LLVM IR. No TVM pass runs, since its simplifier is unsound for floats."""
     options: dict[str, object] = {"kind": "llvm"}
     if target.arch.startswith("x86"):
         options["mcpu"] = target.arch

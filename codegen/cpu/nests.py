@@ -11,9 +11,9 @@ from scanfold.codegen.cpu.machine import VectorLanes
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
-from scanfold.dsl.ir import Array, Index, Input, Merge, Node, Part, Size, State, View
+from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
 from scanfold.schedules import algebra
-from scanfold.schedules.cpu_tiling import TRANSPOSE_SIDE, Tiling
+from scanfold.schedules.cpu_tiling import CACHE_LINE, TRANSPOSE_SIDE, Tiling
 from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Transpose, Write
 
 _RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
@@ -208,17 +208,20 @@ class _Line:
             self._write(array, parts, point)
 
     def _prefetch(self, point: Point) -> None:
-        for array, axis, distance, lines in self.nests.tiling.prefetches(self.stage):
-            ahead = point.moved(axis, self.machine.operand(point.at.get(axis, 0)) + distance)
-            address = self.nests.arrays.address(array, ahead).held()
-            for line in range(lines):
-                self.machine.prefetch(address + 64 * line)
+        for wanted in self.nests.tiling.prefetches.get(self.stage, ()):
+            ahead = point.moved(wanted.axis, self.machine.operand(point.at.get(wanted.axis, 0)) + wanted.distance)
+            address = self.nests.arrays.address(wanted.array, ahead).held()
+            for line in range(wanted.lines):
+                self.machine.prefetch(address + CACHE_LINE * line)
 
     def _leaf(self, point: Point, node: Node) -> Value | None:
         arrays = self.nests.arrays
         if node in self.stage.sources:
             return self.scratch.load(self.stage.sources[node], point, node.axes).to(node.dtype).held()
         match node:
+            case Map("cast", (Index(axis),), "int32"):
+                start = arrays.position(axis, point).to("int32")
+                return self.machine.ramp(start, point.width if axis == point.lane else 1).held()
             case Input(array, part):
                 return arrays.load(array, part, point)
             case Index(axis):

@@ -10,10 +10,9 @@ from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.machine import Machine, Memory
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part, Program, Size, walk
+from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.stages import Buffer
-
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -148,7 +147,7 @@ class Scratch:
         if buffer not in self._memories:
             self._memories[buffer] = self.machine.memory(self.base + self.used, self._stored(buffer), "tile")
             # The odd line keeps buffers of equal size from falling into the same cache sets.
-            self.used += (-(-self.size(buffer) // _CACHE_LINE) | 1) * _CACHE_LINE
+            self.used += (-(-self.size(buffer) // CACHE_LINE) | 1) * CACHE_LINE
 
     def address(self, buffer: Buffer) -> Value:
         return self._memories[buffer].address(0)

@@ -11,10 +11,10 @@ from typing import Any
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.artifacts import Frame, Pool, Row
 from scanfold.codegen.cpu.machine import Machine, assemble
+from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
 
 _POLLS = 400  # How often a thread yields before it sleeps: about 0.1 ms, which is twice the cost of waking it.
-_CACHE_LINE = 64
 
 
 def build(target: Target) -> bytes:
@@ -64,9 +64,9 @@ class _Thread:
         """The body runs only if there is memory for it."""
         machine = self.machine
         size = machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES)
-        block = machine.call("malloc", "int64", size + _CACHE_LINE).held("block")
+        block = machine.call("malloc", "int64", size + CACHE_LINE).held("block")
         with machine.when(~block.equals(0)):
-            yield ((block + (_CACHE_LINE - 1)) & -_CACHE_LINE).held("scratch")
+            yield ((block + (CACHE_LINE - 1)) & -CACHE_LINE).held("scratch")
             machine.run(machine.call("free", "void", block))
 
     def compute(self, arguments: Value, row: Value, begin: Value | int, end: Value, scratch: Value) -> None:
