@@ -8,9 +8,7 @@ from scanfold.schedules import cuda_costs, cuda_steps
 from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device, device_of
 from scanfold.schedules.cuda_schedules import CudaSchedule
 from scanfold.schedules.cuda_space import Space
-from scanfold.schedules.cuda_staging import with_group_sums
 from scanfold.schedules.cuda_tilings import WARP, doubled
-from scanfold.schedules.cuda_work import work_of
 from scanfold.schedules.launches import Launch, Sizes
 from scanfold.schedules.steps import Estimate, Schedule, Step
 from scanfold.schedules.targets import Target
@@ -46,8 +44,8 @@ def estimate(
 ) -> Estimate:
     """`registers` is the compiler's count of registers and of spilled bytes, for each step."""
     assert isinstance(schedule, CudaSchedule)
-    steps = cuda_steps.steps_of(launch, sizes, schedule)
-    return cuda_costs.estimate_of(launch, steps, sizes, device_of(target), registers)
+    steps, device = cuda_steps.steps_of(launch, sizes, schedule), device_of(target)
+    return cuda_costs.estimate_of(launch, steps, cuda_costs.costs_of(steps, sizes, device, registers), sizes, device)
 
 
 def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> list[Step]:
@@ -86,11 +84,11 @@ def _nearest(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> CudaSchedu
 
 def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device, may_not_spill: bool) -> str | None:
     """What a schedule needs more of than there is."""
-    for part, tiling in cuda_steps.steps_of(launch, sizes, schedule):
-        trips = work_of(with_group_sums(part), tiling)
-        if (shared := max((trip.shared_bytes for trip in trips), default=0)) > device.shared_bytes:
-            return f"it needs {shared:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
-        if may_not_spill and any(trip.registers > cuda_costs.most_registers(tiling.threads) for trip in trips):
+    steps = cuda_steps.steps_of(launch, sizes, schedule)
+    for (part, tiling), cost in zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True):
+        if cost.shared_bytes > device.shared_bytes:
+            return f"it needs {cost.shared_bytes:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
+        if may_not_spill and cost.registers > cuda_costs.most_registers(tiling.threads):
             return "it would spill registers"
         if max(map(tiling.layout.count, {node.axes for node in part.nodes})) > _MOST_UNROLLED:
             return f"a thread would have more than {_MOST_UNROLLED} values at once; raise `inner` or lower `items`"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, is_map
@@ -22,6 +23,7 @@ _CYCLES_ALONE = 1.6  # Between the instructions of a warp that has its scheduler
 _CACHE_SPEEDUP = 1.8
 _OVERLAP = 3  # The norm in which the units' times add up: all but the longest are partly hidden.
 _BURST_EFFICIENCY = {32: 0.55, 64: 0.8, 128: 0.93, 256: 0.98}  # Of DRAM, by the bytes that are read side by side.
+_ACCESS_EFFICIENCY = {1: 0.6, 2: 0.7, 4: 0.85, 8: 0.93}  # By the bytes of one thread's access.
 
 
 def most_registers(threads: int) -> int:
@@ -75,7 +77,10 @@ def kernel_cost(
         each_tile = trip.each_tile + traffic.add(trip) + Work(1, moves=1) * (spilled / 2)
         own = each_tile * tiles + trip.each_round * rounds + trip.once
         work += own * repeats
-        busy = (own.issued * _CYCLES_ALONE + trip.waits * rounds) / device.hertz
+        # A block's warps wait for each other, so that its phases hardly overlap.
+        crowd = tiling.threads / WARP / 4
+        busy = own.issued * max(_CYCLES_ALONE, crowd) + own.special * 3 * max(1, crowd) + trip.waits * rounds
+        busy /= device.hertz
         waiting = _LATENCY * tiles * bool(trip.reads)
         lifetime += (max(busy, waiting) + _LATENCY if tiling.prefetch else busy + waiting) * repeats
         owners = tiling.threads // layout[launch.sweep].threads
@@ -100,7 +105,8 @@ def kernel_cost(
         "loads, stores and shuffles": work.moves * warps / device.hertz,
         "latency": max(waves * lifetime, blocks / _BLOCK_RATE),
     }
-    return KernelCost(times, _LAUNCH * (2 if tiling.levels else 1), traffic.moved, wanted, shared)
+    draining = lifetime / 2 if blocks > at_once else 0
+    return KernelCost(times, _LAUNCH * (2 if tiling.levels else 1) + draining, traffic.moved, wanted, shared)
 
 
 def layout_axes(layout: Layout) -> frozenset[str]:
@@ -136,6 +142,7 @@ class _Traffic:
             size, width, written = dtypes.itemsize(array.dtype), layout.width(array), array in trip.writes
             burst, together = self._side_by_side(array, layout, False), self._side_by_side(array, layout, True)
             efficiency = _BURST_EFFICIENCY.get(max(32, 1 << burst.bit_length() - 1), 1.0) * min(1, burst / 32)
+            efficiency *= _ACCESS_EFFICIENCY.get(width * size, 1.0)
             if written or array not in self._seen or not self._stays:
                 self.add_bytes(_bytes(array, self.sizes), efficiency)
             self._seen.add(array)
@@ -144,7 +151,7 @@ class _Traffic:
             lines = max(1, distinct * layout[array.unit or ""].run * size / min(together, 128))
             partial = written and (together < 32 or layout[array.unit or ""].run > width)
             self.cache += self.tiles * layout.extent(array.axes) * size * (max(2, 32 / together) * 2 if partial else 1)
-            work += Work(2 if width > 1 else 3, moves=max(min(lines, WARP), asked / 128)) * (
+            work += Work(2 if array.unit == self.launch.sweep else 8, moves=max(min(lines, WARP), asked / 128)) * (
                 layout.count(array.axes) / width
             )
         return work
@@ -162,16 +169,26 @@ class _Traffic:
         return count
 
 
+def costs_of(
+    steps: Sequence[tuple[Launch, Tiling]], sizes: Sizes, device: Device, real: Sequence[tuple[int, int]] | None = None
+) -> list[KernelCost]:
+    known = tuple(with_parts(sizes, (part for part, _ in steps)).items())
+    return [
+        _remembered(*step, known, device, (real[at][0], real[at][1]) if real else None) for at, step in enumerate(steps)
+    ]
+
+
+@lru_cache(maxsize=4096)
+def _remembered(
+    launch: Launch, tiling: Tiling, sizes: tuple[tuple[str, int], ...], device: Device, real: tuple[int, int] | None
+) -> KernelCost:
+    return kernel_cost(launch, tiling, dict(sizes), device, real)
+
+
 def estimate_of(
-    launch: Launch,
-    steps: Sequence[tuple[Launch, Tiling]],
-    sizes: Sizes,
-    device: Device,
-    registers: Sequence[tuple[int, int]] | None = None,
+    launch: Launch, steps: Sequence[tuple[Launch, Tiling]], costs: Sequence[KernelCost], sizes: Sizes, device: Device
 ) -> Estimate:
     known = with_parts(sizes, (part for part, _ in steps))
-    real: Sequence[tuple[int, int] | None] = registers or [None] * len(steps)
-    costs = [kernel_cost(part, tiling, known, device, found) for (part, tiling), found in zip(steps, real, strict=True)]
     seconds, moved = sum(cost.seconds for cost in costs), sum(cost.bytes_moved for cost in costs)
     # A later launch reads a group's partial sums.
     partial = sum(_bytes(array, known) for array in launch.writes if launch.sums(array))

@@ -66,23 +66,21 @@ class CudaSchedule(Schedule):
         return f"Each row {how}; {who}, with {self.items} items each{staged}."
 
 
-def streams(launch: Launch, sizes: Sizes) -> list[Array]:
-    """The arrays along the sweep, the largest first, and of equal ones those that are written."""
+def streams(launch: Launch, sizes: Sizes) -> dict[Array, int]:
+    """The arrays along the sweep with their buckets' sizes: the largest first, and of equal ones those written."""
+    buckets = {axis: doubled(size) for axis, size in sizes.items()}
     arrays = (array for array in (*launch.writes, *launch.reads) if launch.sweep in array.axes)
-    return sorted(arrays, key=lambda array: -_elements(array, launch, sizes))
+    counts = {array: 0 if launch.sums(array) else volume(array.axes, buckets) for array in arrays}
+    return dict(sorted(counts.items(), key=lambda item: -item[1]))
 
 
-def _elements(array: Array, launch: Launch, sizes: Sizes) -> int:
-    return 0 if launch.sums(array) else volume(array.axes, {axis: doubled(sizes[axis]) for axis in array.axes})
-
-
-def row_axes(launch: Launch, sizes: Sizes) -> list[str]:
+def row_axes(launch: Launch, sizes: Sizes, lead: Array | None) -> list[str]:
     """The parallel axes, from the one of which a block most wants several rows.
 
     First is the one that is dense in memory, then the one that is summed, then those whose rows share their data.
     """
-    arrays, part = streams(launch, sizes), launch.split and launch.split.part
-    order, unit = (arrays[0].axes, arrays[0].unit) if arrays else (launch.parallel, None)
+    part = launch.split and launch.split.part
+    order, unit = (lead.axes, lead.unit) if lead else (launch.parallel, None)
     summed = launch.group and launch.group.axis
     axes = [axis for axis in reversed(launch.parallel) if axis != part and sizes[axis] > 1]
     return sorted(axes, key=lambda a: (a != unit, a != summed, order.index(a) * -1 if a in order else -len(order)))
@@ -90,8 +88,9 @@ def row_axes(launch: Launch, sizes: Sizes) -> list[str]:
 
 def tiling_of(launch: Launch, sizes: Sizes, schedule: CudaSchedule, most_summed: int | None = None) -> Tiling:
     """`most_summed` bounds a block's rows along the axis of a group."""
-    arrays, sweep, wanted = streams(launch, sizes), launch.sweep, row_axes(launch, sizes)
-    lead = arrays[0].axes if arrays else ()
+    arrays, sweep = streams(launch, sizes), launch.sweep
+    largest = next(iter(arrays), None)
+    wanted, lead = row_axes(launch, sizes, largest), largest.axes if largest else ()
     room = {axis: doubled(sizes[axis]) for axis in wanted}
     if launch.group and most_summed and launch.group.axis in room:
         room[launch.group.axis] = min(room[launch.group.axis], most_summed)
@@ -111,7 +110,7 @@ def tiling_of(launch: Launch, sizes: Sizes, schedule: CudaSchedule, most_summed:
     spreads, stride = list(_inner_spreads(launch, schedule.inner)), schedule.inner
     for axis in sorted(threads, key=speed):
         dense = [array for array in arrays if array.unit == axis]
-        run = min(counts[axis], _run(dense, launch, sizes)) if dense and not schedule.staged else 1
+        run = min(counts[axis], _run({array: arrays[array] for array in dense})) if dense and not schedule.staged else 1
         if axis == sweep and (schedule.staged or not dense or Spread(axis, threads[axis], stride).lanes == 1):
             run = counts[axis]
         if axis == sweep or threads[axis] * counts[axis] > 1:
@@ -133,9 +132,9 @@ def tiling_of(launch: Launch, sizes: Sizes, schedule: CudaSchedule, most_summed:
     )
 
 
-def _run(arrays: list[Array], launch: Launch, sizes: Sizes) -> int:
+def _run(arrays: dict[Array, int]) -> int:
     """A whole vector of the narrowest large array, but at most two of the widest."""
-    large = [array for array in arrays if _elements(array, launch, sizes) == _elements(arrays[0], launch, sizes)]
+    large = [array for array, count in arrays.items() if count == max(arrays.values())]
     return min(max(map(vector_length, large)), 2 * min(map(vector_length, large)))
 
 

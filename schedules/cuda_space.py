@@ -1,4 +1,4 @@
-"""The CUDA schedules that are worth weighing for a launch."""
+"""The CUDA schedules that are worth weighing for a launch: shapes of tile, and ways to cover a row with each."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,12 +7,12 @@ from itertools import product
 from scanfold.schedules import algebra
 from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device
 from scanfold.schedules.cuda_schedules import CudaSchedule, inner_classes, row_axes, streams
-from scanfold.schedules.cuda_staging import trips
 from scanfold.schedules.cuda_steps import can_chain
 from scanfold.schedules.cuda_tilings import WARP, doubled, vector_length
 from scanfold.schedules.launches import Launch, Sizes, volume
 
-MOST_VALUES = 64  # Of one node that a thread has at once.
+_MOST_VALUES = 64  # Of one node, that a thread has at once.
+_MOST_STATES = 16  # Inner positions of a thread.
 _PLAIN_SERIAL = 1 << 16  # The longest sweep that one thread may carry in float32, as a float32 loop would.
 
 
@@ -21,133 +21,130 @@ def _powers(least: int, most: int) -> list[int]:
 
 
 class Space:
+    """`rows` counts all rows; `dense` those that lie side by side in memory, `sharing` those that read the same
+    data, and `summed` those that are added up. `inner` is the most inner positions of a value."""
+
     def __init__(self, launch: Launch, sizes: Sizes, device: Device) -> None:
         self.launch, self.device, self.length = launch, device, doubled(sizes[launch.sweep])
-        self.arrays, axes = streams(launch, sizes), row_axes(launch, sizes)
-        lead = self.arrays[0] if self.arrays else None
-        self.vector = vector_length(lead) if lead else 4
-        self.rows = volume(axes, {axis: doubled(sizes[axis]) for axis in axes})
-        # The rows that lie side by side in memory, and those that read the same data.
-        self.dense = doubled(sizes[lead.unit]) if lead and lead.unit and lead.unit in axes else 1
-        self.sharing = doubled(volume([axis for axis in axes if lead and axis not in lead.axes], sizes))
-        self.summed = doubled(sizes[launch.group.axis]) if launch.group else 1
-        inner = dict(launch.inner)
-        self.inner = doubled(volume([max(axes, key=inner.__getitem__) for axes in inner_classes(launch)], inner))
-        self.lanes_inside = lead is not None and lead.unit in inner
+        arrays, buckets = streams(launch, sizes), {axis: doubled(size) for axis, size in sizes.items()}
+        lead = next(iter(arrays), None)
+        axes = row_axes(launch, sizes, lead)
+        self.vector, self.rows = vector_length(lead) if lead else 4, volume(axes, buckets)
+        self.dense = buckets[lead.unit] if lead and lead.unit and lead.unit in axes else 1
+        self.sharing = volume([axis for axis in axes if lead and axis not in lead.axes], buckets)
+        self.summed = buckets[launch.group.axis] if launch.group else 1
+        self.inner = volume([max(alike, key=buckets.__getitem__) for alike in inner_classes(launch)], buckets)
+        self.inner_is_dense = lead is not None and lead.unit in dict(launch.inner)
+        self.mixed = len({array.unit for array in arrays}) > 1
         self.has_gains = any(algebra.gains(fold.merge, launch.used_fields(fold)) for fold in launch.folds)
+        # Whether there are rows enough to fill the chip with no threads along the sweep.
+        self.crowded = self.rows * self.inner >= 1024 * device.multiprocessors
 
     def plainest(self) -> CudaSchedule:
-        """One thread a row, or one for each few inner positions. It suits any launch."""
-        inner = min(max(1, self.inner // 16), 256)
-        return CudaSchedule(max(64, inner), items=max(1, min(4, 16 * inner // self.inner)), inner=inner)
+        """A serial sweep, which suits any launch."""
+        inner = min(max(1, self.inner // _MOST_STATES), 256)
+        return CudaSchedule(max(64, inner), items=max(1, min(4, _MOST_STATES * inner // self.inner)), inner=inner)
 
     def __iter__(self) -> Iterator[CudaSchedule]:
         yield self.plainest()
-        for shape in (*self._direct(), *self._staged()):
+        direct = self._with_inner() if self.launch.inner else self._across() if self.dense > 1 else self._along()
+        for shape in (*direct, *self._staged()):
             for schedule in self._ways(shape):
                 yield from self._variants(schedule)
 
+    def _block(self, threads: int, sharers: int, rows: int) -> int:
+        """A block no larger than there are rows for, if `sharers` threads have `rows` rows."""
+        return max(WARP, sharers, min(threads, sharers * self.rows // rows))
+
+    def _along(self) -> Iterator[CudaSchedule]:
+        """Neighbouring threads go along the sweep."""
+        least = min(self.vector, self.length)
+        for along, items in product(_powers(1, MAX_THREADS), _powers(least, _MOST_VALUES)):
+            whole = along * items == self.length
+            coalesced = along >= (min(8, self.length // least) if whole else WARP)
+            if coalesced and along * items <= self.length and (items < _MOST_VALUES or along >= 128):
+                for threads in (128, 256) if self.launch.group else (128,):
+                    yield CudaSchedule(self._block(threads, along, 1) if along <= WARP else along, along, items)
+
+    def _across(self) -> Iterator[CudaSchedule]:
+        """Neighbouring threads take neighbouring rows, a vector of them each if they like."""
+        for rows, threads in product(sorted({min(self.dense, n) for n in (1, 4, self.vector)}), (128, 256)):
+            widths = {min(self.dense // rows, width) for width in ((8, WARP) if rows > 1 else (WARP,))}
+            for along, values in product(
+                sorted({1, *(threads // width for width in widths)}), (16, 32, 64)[rows // 8 :][:2]
+            ):
+                items = min(values // rows, self.length)
+                along = min(along, self.length // items)
+                yield CudaSchedule(self._block(threads, along, rows), along, items, rows=rows)
+
     def _lanes(self) -> list[int]:
         """The threads across the inner axes."""
-        if self.lanes_inside:
-            most = min(WARP, max(1, self.inner // self.vector))
-            return _powers(max(1, most // 2), most) if self.inner <= 32 * WARP else [self.inner // 16]
-        return _powers(self.inner // 16, max(min(self.inner, WARP), self.inner // 16))
+        least = max(1, self.inner // _MOST_STATES)
+        most = max(least, min(WARP, self.inner // (self.vector if self.inner_is_dense else 2)))
+        return _powers(max(least, most // 2) if self.inner_is_dense else least, most)
 
-    def _direct(self) -> Iterator[CudaSchedule]:
-        """Threads load their own positions, so neighbours must lie along the axis that is dense in memory."""
-        row_counts = (
-            {min(self.dense, rows) for rows in (1, self.vector)} if self.dense > 1 else _powers(1, min(self.sharing, 4))
-        )
-        for threads, inner, rows in product(_powers(WARP, MAX_THREADS), self._lanes(), sorted(row_counts)):
-            each = rows * max(1, self.inner // inner)
-            least = 1 if each >= 16 else 2 if each > 1 else min(self.vector, self.length)
-            for along, items in product(
-                _powers(1, threads // inner),
-                _powers(least, max(1, MOST_VALUES * (2 if self.lanes_inside else 1) // each)),
-            ):
-                across = threads // (along * inner)
-                if along * items <= max(self.length, least) and self._suits(threads, along, across, rows, items):
-                    yield CudaSchedule(threads, along, items, inner=inner, rows=rows)
-
-    def _suits(self, threads: int, along: int, across: int, rows: int, items: int) -> bool:
-        if across * rows > self.rows and threads > WARP:
-            return False
-        if threads < 128 and across > 1 and self.rows * threads // across >= 128 * self.device.multiprocessors * 8:
-            return False
-        if self.dense > 1:
-            wanted = min(self.dense // rows, 8 if rows > 1 else WARP)
-            return (
-                threads <= 256
-                and items * rows >= 4
-                and items <= 32
-                and wanted <= across
-                and (along == 1 or across <= min(WARP, self.dense // rows))
-            )
-        if self.launch.inner:
-            return (
-                threads <= 256
-                and items <= 16
-                and (across * rows <= max(self.sharing, self.summed) or threads <= 128 and along * items == self.length)
-            )
-        coalesced = along >= min(8, self.length // items) and (along * items == self.length or along >= WARP)
-        return coalesced and (across == 1 or threads <= (256 if self.launch.group else 128))
+    def _with_inner(self) -> Iterator[CudaSchedule]:
+        """Neighbouring threads take inner positions, and then rows that share their data or lie side by side."""
+        together = max(self.sharing, min(self.dense, 8))
+        for threads, inner, rows in product((128, 256), self._lanes(), {min(self.sharing, n) for n in (2, 4)}):
+            across, states = min(together // rows, max(1, threads // inner)), rows * max(1, self.inner // inner)
+            for items in (1, 2, 4, 8) if self.inner_is_dense else (4, 8):
+                along = max(1, min(threads // (inner * across), self.length // items))
+                values = states * items
+                if values <= 2 * _MOST_VALUES and (values >= 16 or along * items >= self.length):
+                    yield CudaSchedule(self._block(threads, along * inner, rows), along, items, inner=inner, rows=rows)
 
     def _staged(self) -> Iterator[CudaSchedule]:
-        """For a serial sweep of rows that share operands, or that are not side by side in memory."""
-        mixed = len({array.unit for array in self.arrays}) > 1
-        if not (self.launch.inner or mixed or (self.launch.scans and self.dense == 1)):
+        """A serial sweep of rows that share operands, or that are not side by side in memory."""
+        launch, shared = self.launch, self.sharing >= 8 or not self.inner_is_dense
+        if not (shared if launch.inner else self.mixed or (launch.scans and self.dense == 1 and self.crowded)):
             return
-        plain = not self.launch.inner
-        for threads, inner, rows, items in product(
-            (64, 128, 256), self._lanes(), (1,) if plain else (1, 2), (4, 8, 16)
-        ):
-            each, across = items * rows * max(1, self.inner // inner), threads // inner
-            if across < 4 or across * rows > self.rows or each > MOST_VALUES or (each < 16 and items < 16):
-                continue
-            for tile in (16, 32, 64):
-                if items <= tile <= max(self.length, 16) and across * rows * tile <= 32 * threads:
-                    yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
+        for threads, inner, rows in product((64, 128, 256), self._lanes(), (1, 2) if launch.inner else (1,)):
+            threads, states = self._block(threads, inner, rows), rows * max(1, self.inner // inner)
+            held = threads // inner * rows
+            for items in {max(1, min(16, values // states)) for values in (32, _MOST_VALUES)} if held >= 8 else ():
+                for tile in (16, 32) if launch.group or self.inner_is_dense else (32, 64):
+                    if held * tile <= 32 * threads:
+                        tile = max(items, min(tile, self.length))
+                        yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
 
     def _ways(self, shape: CudaSchedule) -> Iterator[CudaSchedule]:
-        """The ways to cover a row with tiles of this shape."""
-        launch, tiles = self.launch, max(1, self.length // shape.tile)
+        launch, tiles, values = self.launch, max(1, self.length // shape.tile), shape.items * shape.rows
         rows = shape.threads // (shape.along * shape.inner) * shape.rows
         blocks, full = max(1, self.rows // rows), self.device.multiprocessors * self.device.threads // shape.threads
         if tiles == 1 and not shape.staged:
             yield replace(shape, row="held")
             return
-        several_passes, values = len(trips(launch)) > 1, shape.items * shape.rows
-        whole_block = shape.along == shape.threads >= 128
-        if tiles <= MAX_CLUSTER and self.device.clusters and whole_block and launch.folds and not launch.group:
-            if values >= 16 and (several_passes or blocks < full):
-                yield replace(shape, row="held", blocks=tiles)
-        if values > 32 or (shape.threads > 512 and blocks >= self.device.multiprocessors):
+        clusters = self.device.clusters and bool(launch.folds) and not launch.group and tiles <= MAX_CLUSTER
+        if clusters and shape.along == shape.threads >= 128 and values >= 16:
+            yield replace(shape, row="held", blocks=tiles)
+        if values > max(32, 8 * shape.rows):
             return
-        if launch.folds or launch.inner:
-            yield replace(shape, prefetch=True)
-            if not shape.staged and values >= 16:
-                yield shape
-        if shape.threads > 256 or tiles == 1 or (shape.threads < 128 and rows < self.rows):
-            return
-        if not launch.folds and not shape.staged:
+        if not launch.folds and not launch.inner:
             yield replace(shape, row="split", blocks=tiles)
-        elif blocks < full:
-            for parts in sorted({min(tiles, doubled(full // blocks) * scale // 4) for scale in (1, 2, 8)} - {0, 1}):
+            return
+        yield replace(shape, prefetch=True)
+        if not shape.staged and not launch.inner and values >= 16:
+            yield shape
+        useful = shape.threads in (128, 256) or (rows == self.rows and shape.along < WARP)
+        if not useful or tiles == 1 or blocks >= full // 2 or (self.crowded and launch.inner):
+            return
+        for parts in sorted({min(tiles, doubled(full // blocks) // fewer) for fewer in (1, 4)} - {0, 1}):
+            if not shape.staged or (shape.threads <= 128 and shape.tile <= 32):
                 yield replace(shape, row="split", blocks=parts, prefetch=True)
-            if can_chain(launch) and not shape.staged and shape.along >= 4 and values >= 8:
-                yield replace(shape, row="chained")
+        if can_chain(launch) and not shape.staged and shape.along >= 4 and values >= 8:
+            yield replace(shape, row="chained")
 
     def _variants(self, schedule: CudaSchedule) -> Iterator[CudaSchedule]:
-        """Float64 is dropped only where arithmetic may be the limit, and a group is made large enough to matter."""
-        serial, precisions = schedule.along == 1, [True]
+        """Float64 is dropped only where arithmetic may be the limit. A group may take several turns of rows."""
+        serial, precisions, repeats = schedule.along == 1, [True], {1}
         if self.launch.inner:
             precisions = [serial and self.length // schedule.blocks > _PLAIN_SERIAL]
         elif self.has_gains and self.device.doubles < WARP and not serial:
             precisions = [True, False]
-        rows = min(self.summed, schedule.threads // (schedule.along * schedule.inner) * schedule.rows)
-        repeats = {max(1, min(span, self.summed) // rows) for span in (1, 8, 32, 128)}
-        if not self.launch.group or schedule.blocks > 1 and schedule.row == "held":
-            repeats = {1}
-        for wide, count in product(precisions, sorted(repeats if not schedule.staged else {1, min(2, max(repeats))})):
+        if self.launch.group:
+            rows = schedule.threads // (schedule.along * schedule.inner) * schedule.rows
+            spans = (32,) if schedule.staged else (4, 32, 128) if schedule.row == "held" else (8, 64)
+            repeats = {max(1, min(span, self.summed) // rows) for span in (*spans, *([1] if not self.crowded else []))}
+        for wide, count in product(precisions, sorted(repeats)):
             yield replace(schedule, wide=wide, repeats=count)

@@ -19,6 +19,14 @@ def can_chain(launch: Launch) -> bool:
 
 
 def steps_of(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> list[tuple[Launch, Tiling]]:
+    return _steps_of(launch, tuple(sizes.items()), schedule)
+
+
+@lru_cache(maxsize=1024)
+def _steps_of(
+    launch: Launch, items: tuple[tuple[str, int], ...], schedule: CudaSchedule
+) -> list[tuple[Launch, Tiling]]:
+    sizes = dict(items)
     if launch.group:
         extent = tiling_of(launch, sizes, schedule).layout[launch.group.axis].extent
         launch = replace(launch, group=replace(launch.group, span=extent * schedule.repeats))
@@ -36,8 +44,9 @@ def _tiling(part: Launch, whole: Launch, sizes: Sizes, schedule: CudaSchedule) -
     if part.sweep != whole.sweep or not part.stores:
         return tiling_of(part, sizes, _plain(part, sizes, schedule), most_summed)
     tiling = tiling_of(part, sizes, schedule, most_summed)
+    tiling = replace(tiling, twice=doubled(part.length(sizes)) >= 4 * schedule.along * schedule.items)
     if part.split and part.split.span == schedule.tile and not schedule.staged:
-        tiling = replace(tiling, held=True, prefetch=False)
+        tiling = replace(tiling, held=True, prefetch=False, twice=False)
     if part.split and schedule.row == "chained":
         bits = (doubled(sizes[part.split.part]) - 1).bit_length()
         tiling = replace(tiling, levels=max(1, -(-bits // tiling.radix_bits(part.sweep))))
@@ -50,8 +59,9 @@ def _plain(launch: Launch, sizes: Sizes, main: CudaSchedule) -> CudaSchedule:
     threads, spread = max(_SMALL_BLOCK, inner), volume(dict(launch.inner), sizes) // inner
     items = max(1, (8 if launch.stores else 16) // doubled(spread))
     along = min(threads // inner, max(1, doubled(sizes[launch.sweep]) // items)) if launch.stores else 1
-    arrays, axes = streams(launch, sizes), row_axes(launch, sizes)
-    if arrays and axes and arrays[0].unit == axes[0]:
+    lead = next(iter(streams(launch, sizes)), None)
+    axes = row_axes(launch, sizes, lead)
+    if lead and axes and lead.unit == axes[0]:
         along = min(along, max(1, threads // inner // min(8, doubled(sizes[axes[0]]))))
     threads = max(WARP, min(threads if launch.stores else WARP, along * inner * rows), inner)
     return CudaSchedule(threads, along, items, inner=inner, prefetch=True, wide=main.wide)
@@ -73,7 +83,7 @@ def _launches(launch: Launch, row: str, span: int, apart: int | None, wide: bool
         )
     else:
         fast = hazards.checked(fast, launch, 1)
-    fast = rewrites.with_quick_merges(rewrites.leader_first(fast) if row == "held" else fast)
+    fast = rewrites.leader_first(fast) if row == "held" else fast
     return tuple(_chained(fast, span) if row == "chained" else split_sweep(fast, span) if span else [fast])
 
 

@@ -82,7 +82,7 @@ class Layout:
 
     def count(self, axes: Collection[str]) -> int:
         """The registers that a value with these axes takes."""
-        return math.prod(spread.count for spread in self.spreads if spread.axis in axes)
+        return math.prod([spread.run * spread.chunks for spread in self.spreads if spread.axis in axes])
 
     def extent(self, axes: Collection[str]) -> int:
         return math.prod(spread.extent for spread in self.spreads if spread.axis in axes)
@@ -121,6 +121,7 @@ class Tiling(Schedule):
     rounds:    if not 0, data passes through shared memory, in tiles of this many times the layout's extent.
     prefetch:  whether the next tile is loaded before this one is computed.
     wide:      whether float32 states that hold gains, or that one thread carries, are merged in float64.
+    twice:     whether whole tiles have code of their own, which tests no position.
     """
 
     threads: int
@@ -132,6 +133,7 @@ class Tiling(Schedule):
     rounds: int = 0
     prefetch: bool = False
     wide: bool = True
+    twice: bool = False
 
     def tile(self, sweep: str) -> int:
         """The positions of the sweep that a block loads at once."""
@@ -145,7 +147,7 @@ class Tiling(Schedule):
         """How the same rows are redone: each by one thread, or by one for each inner position."""
         spread = self.layout[sweep]
         if spread.threads == 1 and not self.rounds and not self.held:
-            return replace(self, wide=True)
+            return replace(self, wide=True, twice=False)
         others = self.layout.count([other.axis for other in self.layout.spreads if other is not spread])
         serial = Spread(sweep, run=max(1, 4 // doubled(others)))
         return Tiling(self.threads, self.layout.with_spread(serial), self.grid)

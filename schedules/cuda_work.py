@@ -16,7 +16,7 @@ from scanfold.schedules.passes import Pass
 Axes = frozenset[str]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Work:
     """Instructions in all, and those among them for the special-function, the float64 and the load-store units.
 
@@ -42,8 +42,8 @@ class Work:
 
 _PLAIN, _SHUFFLE, _CONVERSION = Work(1), Work(1, moves=1), Work(1, 1)
 _FLOAT32 = {
-    **{"neg": Work(), "abs": Work(), "gap": Work(3), "div": Work(3), "exp": Work(5, 1), "exp2": Work(4, 1)},
-    **{"sigmoid": Work(7, 2), "softplus": Work(15, 1), "sqrt": Work(8, 1), "rsqrt": Work(4, 1), "tanh": Work(16, 2)},
+    **{"neg": Work(), "abs": Work(), "gap": Work(3), "div": Work(2), "exp": Work(3, 1), "exp2": Work(4, 1)},
+    **{"sigmoid": Work(4, 2), "softplus": Work(13, 1), "sqrt": Work(8, 1), "rsqrt": Work(4, 1), "tanh": Work(16, 2)},
     **{"log": Work(22), "log1p": Work(28), "expm1": Work(22, 1), "sin": Work(30, 1), "cos": Work(30, 1)},
     **dict.fromkeys(("pow", "atan2", "mod", "floordiv", "gcd"), Work(60, 2)),
 }
@@ -74,7 +74,15 @@ def _tally(nodes: Iterable[Node], launch: Launch) -> dict[Axes, Work]:
 
 
 def _total(tally: Mapping[Axes, Work], layout: Layout) -> Work:
-    return sum((work * layout.count(axes) for axes, work in tally.items()), Work())
+    issued = special = doubles = 0.0
+    for axes, work in tally.items():
+        count = layout.count(axes)
+        issued, special, doubles = (
+            issued + work.issued * count,
+            special + work.special * count,
+            doubles + work.doubles * count,
+        )
+    return Work(issued, special, doubles)
 
 
 def _words(dtype: str) -> int:
@@ -223,7 +231,9 @@ def _trip(launch: Launch, tiling: Tiling, trip: Pass | None) -> Trip:
             shared -= int(words * 4 * tiling.threads // spread.lanes) * (spread.warps > 1 and fold in summed)
             passing = max(passing, 0 if fold in summed else words)
             continue
-        each_round += (_total(merging.widened, layout) + _PLAIN * words * (not launch.inner)) * sweep.count
+        each_round += (
+            _total(merging.widened, layout) + _PLAIN * words * (not (tiling.twice or tiling.held))
+        ) * sweep.count
         ordered = fold in launch.scans or not fold.merge.commutative
         carried = _total(merging.carried_words, layout).issued
         if ordered and alone and not tiling.levels:

@@ -68,25 +68,30 @@ class Ordered(Running):
 
     def enter(self, tile: Tile, carry: Fields | None) -> Progress:
         slots, spread = self.slots, self.team.spread
-        carry = carry or self.first_carry()
+        only, carry = carry is None, carry or self.first_carry()
         total: Fields | None = None
         if self.alone and not self.look_back:
             runs, starts = [self._in_order(range(spread.count))], [carry]
         else:
             chunks = self._in_order(range(spread.chunks))
             runs = [self._in_order(range(chunk * spread.run, (chunk + 1) * spread.run)) for chunk in chunks]
-            starts, total = self._starts(tile, runs, carry)
+            if only:
+                slots.patch(tile)
+            elements = [slots.element(item, tile) for item in range(spread.count)]
+            starts, total = self._starts(elements, runs, carry)
         histories = [[start] for start in starts]
+
+        def step(state: Fields, item: int) -> Fields:
+            if total is not None:
+                return slots.merge(state, elements[item])
+            # A serial sweep is not checked, and so cannot trust the identity with a state that is not finite.
+            merged, exists = slots.merge(state, slots.of(self.fold.elements, item, tile)), slots.exists(item, tile)
+            return merged if exists.known else select_state(exists, merged, state)
 
         def state(item: int, after: bool) -> Fields:
             run, history = next(pair for pair in zip(runs, histories, strict=False) if item in pair[0])
             while len(history) <= run.index(item) + after:
-                at = run[len(history) - 1]
-                merged, exists = (
-                    slots.merge(history[-1], slots.of(self.fold.elements, at, tile)),
-                    slots.exists(at, tile),
-                )
-                history.append(merged if exists.known else select_state(exists, merged, history[-1]))
+                history.append(step(history[-1], run[len(history) - 1]))
             return history[run.index(item) + after]
 
         def view(field: int, after: bool, point: Point) -> Value:
@@ -100,14 +105,14 @@ class Ordered(Running):
             return Progress(lambda item: state(item, True), lambda: state(runs[0][-1], True))
         return Progress(lambda item: None, lambda: total)
 
-    def _starts(self, tile: Tile, runs: Sequence[range], carry: Fields) -> tuple[list[Fields], Fields]:
+    def _starts(self, elements: Sequence[Fields], runs: Sequence[range], carry: Fields) -> tuple[list[Fields], Fields]:
         """The state before each of the thread's runs, and the state after the tile."""
         slots, lanes, reverse, merge = self.slots, self.team.lanes, self.fold.reverse, self.slots.merge
         identity = self.working(slots.identity())
         befores: list[Fields] = []
         total: Fields | None = None
         for run in runs:
-            own = reduce(merge, (self.working(slots.element(item, tile)) for item in run))
+            own = reduce(merge, (self.working(elements[item]) for item in run))
             scanned = scan_lanes(lanes, merge, own, reverse)
             if self.scanned:
                 before = shift_lanes(lanes, scanned, identity, reverse)
@@ -140,10 +145,14 @@ class Unordered(Running):
             totals[item // run] = slots.merge(totals[item // run], element) if item // run in totals else element
 
         def finish() -> Fields:
-            total = reduce(slots.merge, totals.values())
-            return slots.merge(carry, total) if carry else total
+            if carry:
+                return slots.merge(carry, reduce(slots.merge, totals.values()))
+            slots.patch(tile)
+            for item in range(self.team.spread.count):
+                visit(item)
+            return reduce(slots.merge, totals.values())
 
-        return Progress(visit, finish)
+        return Progress(visit if carry else lambda item: slots.of(self.fold.elements, item, tile), finish)
 
 
 class Led(Unordered):

@@ -23,21 +23,33 @@ def clamped(count: Value, most: int) -> Value:
     return count.min(most).max(0).to("int32").held("high")
 
 
+def window_at(origin: Value, count: Value, extent: int) -> Window:
+    """Where `count` positions are left from `origin` on."""
+    high = clamped(count, extent)
+    return Window(origin, high, whole=high.equals(extent))
+
+
 @dataclass(frozen=True)
 class Stretch:
-    """The positions from `first` and below `end`, in `tiles` of `extent`, the first of which starts `shift` early."""
+    """The positions from `first` and below `end`, in `tiles` of `extent`.
+
+    If any of the block's rows `shifts`, the first tile of this thread's row starts `shift` early.
+    """
 
     first: Value
     end: Value
-    shift: Value | None
     extent: int
     tiles: Value
+    shifts: Value | None = None
+    shift: Value | None = None
 
     def window(self, tile: Value) -> Window:
-        origin = self.first + tile.to("int64") * self.extent
-        origin = (origin if self.shift is None else origin - self.shift).held("origin")
-        low = None if self.shift is None else tile.builder.select(tile.equals(0), self.shift, 0).held("low")
-        return Window(origin, clamped(self.end - origin, self.extent), low)
+        start = (self.first + tile.to("int64") * self.extent).held("start")
+        if self.shift is None or self.shifts is None:
+            return window_at(start, self.end - start, self.extent)
+        origin, first = (start - self.shift).held("origin"), tile.equals(0)
+        low, whole = tile.builder.select(first, self.shift, 0).held("low"), start + self.extent <= self.end
+        return Window(origin, clamped(self.end - origin, self.extent), low, whole & ~(first & self.shifts))
 
 
 class Grid:
@@ -71,7 +83,7 @@ class Grid:
 
     def _window(self, axis: str, origin: Value) -> Window:
         origin, extent = origin.held(f"origin_{axis_name(axis)}"), self.tiling.layout[axis].extent
-        return Window(origin, clamped(self.block.size(axis) - origin, extent) if extent > 1 else None)
+        return window_at(origin, self.block.size(axis) - origin, extent) if extent > 1 else Window(origin)
 
     def windows(self) -> dict[str, Window]:
         """Along all axes but the sweep. Of a group, they cover the first rows."""
@@ -130,7 +142,7 @@ class Grid:
         if launch.split:
             first = (windows[launch.split.part].origin * launch.split.span).held("first")
             end = end.min(first + launch.split.span).held("end")
-        array, shift, length = _aligned_to(launch, tiling), None, end - first
+        array, shifts, shift, length = _aligned_to(launch, tiling), None, None, end - first
         if array is not None:
             last, axes = tiling.layout.width(array) - 1, [axis for axis in array.axes if axis != launch.sweep]
             rows = Layout(tuple(spread for spread in tiling.layout.spreads if spread.axis != launch.sweep))
@@ -142,7 +154,7 @@ class Grid:
             shifts = (shifts & (length + last <= extent * tiling.cluster) if tiling.held else shifts).held("shifts")
             shift = builder.select(shifts, (reduce(Value.__add__, starts) & last).to("int32"), 0).held("shift")
             length = length + builder.select(shifts, last, 0)
-        return Stretch(first, end, shift, extent, ((length + (extent - 1)) // extent).held("tiles"))
+        return Stretch(first, end, extent, ((length + (extent - 1)) // extent).held("tiles"), shifts, shift)
 
 
 def _aligned_to(launch: Launch, tiling: Tiling) -> Array | None:

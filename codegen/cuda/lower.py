@@ -59,7 +59,7 @@ def _unlimited(launch: Launch, tiling: Tiling) -> Tiling:
         return replace(tiling, levels=-(-launching.MAX_GRID.bit_length() // tiling.radix_bits(launch.sweep)))
     spread = tiling.layout[launch.sweep]
     layout = tiling.layout.with_spread(replace(spread, chunks=min(spread.chunks, _STREAMED_CHUNKS)))
-    return replace(tiling, layout=layout, held=False, cluster=1)
+    return replace(tiling, layout=layout, held=False, cluster=1, twice=False)
 
 
 def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Extent], arch: str) -> Kernel:

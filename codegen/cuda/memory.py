@@ -23,12 +23,14 @@ _WORD = 4
 class Window:
     """A tile's stretch of one axis. It starts at `origin`, and its positions from `low` and below `high` exist.
 
-    A bound that is None holds for the whole tile.
+    A bound that is None holds for the whole tile. `whole` is the same in all of a block's threads, and true only if
+    all positions exist.
     """
 
     origin: Value
     high: Value | None = None
     low: Value | None = None
+    whole: Value | None = None
 
 
 class Place:

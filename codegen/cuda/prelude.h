@@ -147,8 +147,17 @@ SF_INLINE float sf_quotient(float a, float b) {
   return a;
 }
 
-SF_INLINE float sf_exp(float x) { return sf_exp2(x * 1.44269504f); }
-SF_INLINE float sf_sigmoid(float x) { return sf_quotient(1.0f, 1.0f + sf_flushed_exp2(x * -1.44269504f)); }
+// Within 5 ulp and a rounding of x. Squaring reaches the subnormal results in fewer instructions than a test would.
+SF_INLINE float sf_exp(float x) {
+  float root = sf_flushed_exp2(x * 0.72134752f);
+  return root * root;
+}
+
+SF_INLINE float sf_sigmoid(float x) {
+  float y = 1.0f + sf_flushed_exp2(x * -1.44269504f);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
+  return y;
+}
 
 // The polynomial is log1p(e) / e on [0, 1], within 3e-8.
 SF_INLINE float sf_softplus(float x) {

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import groupby
 
 from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cuda import folds
 from scanfold.codegen.cuda.blocks import Block
 from scanfold.codegen.cuda.checkpoints import Checkpoints
-from scanfold.codegen.cuda.grids import Grid, clamped
+from scanfold.codegen.cuda.grids import Grid, window_at
 from scanfold.codegen.cuda.memory import Place, Transfer, Window
 from scanfold.codegen.cuda.staging import SharedTile
 from scanfold.codegen.cuda.teams import Team
@@ -135,15 +134,15 @@ class Sweep:
                 held.set(state[slot])
 
     def _whole_or_ragged(self, tile: Tile, body: Callable[[Tile], None]) -> None:
-        """With inner axes arithmetic is the limit, so whole tiles get a copy of the code that masks nothing."""
-        if not self.launch.inner:
+        """Whole tiles may get a copy of the code that masks nothing."""
+        if not self.tiling.twice:
             body(tile)
             return
         whole, windows, in_use = self.builder.flag(True), {}, self.block.shared_in_use
         for axis in (self.sweep, *([self.launch.group.axis] if self.launch.group else [])):
             window = tile.place.windows[axis]
-            if window.high is not None:
-                whole, windows[axis] = whole & (window.high >= tile.layout[axis].extent), replace(window, high=None)
+            if window.whole is not None:
+                whole, windows[axis] = whole & window.whole, Window(window.origin)
         with self.builder.when(whole):
             body(tile.inside(windows))
         self.block.shared_in_use = in_use
@@ -225,7 +224,7 @@ class Sweep:
                     position = number * self.tiling.rounds + index
                     self._round(tile, trip, carries, position, lambda tile, item: fill_results(shift, tile, item))
 
-                part = Window(window.origin + shift, clamped(high - shift, extent))
+                part = window_at(window.origin + shift, high - shift, extent)
                 self._whole_or_ragged(self.row.inside({self.sweep: part}), body)
             block.barrier()
             for layout in dict.fromkeys(outlets.values()):

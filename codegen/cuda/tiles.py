@@ -4,7 +4,8 @@ A value is emitted where it is first wanted, so never ask for a new one inside a
 """
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from functools import cache, reduce
+from contextlib import nullcontext
+from functools import cache, lru_cache, reduce
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.blocks import Block
@@ -19,6 +20,7 @@ from scanfold.schedules.cuda_tilings import Layout, Point
 from scanfold.schedules.launches import Launch
 
 Source = Callable[[Point], Value]
+_WORTH_A_BRANCH = 8  # Items of a thread.
 _SYMMETRIC = ("add", "mul", "maximum", "minimum", "fmax", "fmin", "and", "or", "xor")
 
 
@@ -133,13 +135,14 @@ class Tile:
             self.values[State(fold, field, "final"), at] = value
 
 
-@cache
-def _fields_below(merge: Merge) -> dict[Node, frozenset[int]]:
-    fields: dict[Node, frozenset[int]] = {}
-    for node in ir.walk(merge.results):
+@lru_cache(maxsize=256)
+def _formulas(merge: Merge) -> tuple[tuple[Node, ...], dict[Node, frozenset[int]]]:
+    """A merge's results with the fewest exps, and the fields that each of their nodes reads."""
+    results, fields = algebra.with_one_exp(merge.results), dict[Node, frozenset[int]]()
+    for node in ir.walk(results):
         own = [node.field] if isinstance(node, Operand) else []
         fields[node] = frozenset(own).union(*(fields[arg] for arg in node.args))
-    return fields
+    return results, fields
 
 
 class Slots:
@@ -161,10 +164,9 @@ class Slots:
         self.places = dict(enumerate(places, self.block.slots))
         self.block.slots += len(places)
         self._slots = {place: slot for slot, place in self.places.items()}
-        self._node_axes = {
-            node: frozenset().union(*(self._axes[field] for field in below))
-            for node, below in _fields_below(fold.merge).items()
-        }
+        self._results, below = _formulas(fold.merge)
+        self._node_axes = {node: frozenset().union(*(self._axes[f] for f in below[node])) for node in below}
+        self._masked: dict[tuple[int, int], Value] = {}
         self._drifting = algebra.accumulating(fold.merge)
         self.symmetric = all(
             is_map(result, *_SYMMETRIC) and set(result.args) == {left, right}
@@ -192,7 +194,29 @@ class Slots:
     def element(self, index: int, tile: Tile | None = None) -> Fields:
         """The identity where there is no such position."""
         state, exists = self.of(self.fold.elements, index, tile), self.exists(index, tile)
-        return state if exists.known else select_state(exists, state, self.identity())
+        masked = {slot: self._masked[slot, index] for slot in state if (slot, index) in self._masked}
+        rest = {slot: value for slot, value in self.identity().items() if slot not in masked}
+        return state if exists.known else {**state, **masked, **select_state(exists, state, rest)}
+
+    def patch(self, tile: Tile) -> None:
+        """Sets the elements that do not exist to the identity, where they lie, in a branch that whole threads skip.
+
+        That spares `element` a test and a selection for each. No one else cares what such an element is.
+        """
+        builder, axis, identity = self.block.builder, self.fold.axis, self.identity()
+        count, patches = tile.layout[axis].count, []
+        whole = self.exists(0, tile) & self.exists(count - 1, tile)
+        for slot, (field, at) in self.places.items() if whole.known is None and count >= _WORTH_A_BRANCH else ():
+            node = self.fold.elements[field]
+            if axis in node.axes and self.fold.elements.count(node) == 1:
+                points = (tile.layout.moved(at, axis, index) for index in range(count))
+                patches += [((node, tile.layout.restricted(p, node.axes)), i, slot) for i, p in enumerate(points)]
+        variables = {key: builder.variable(tile.value(*key), "element") for key, _, _ in patches}
+        with builder.when(~whole) if patches else nullcontext():
+            for key, index, slot in {patch[0]: patch for patch in patches}.values():
+                variables[key].set(builder.select(self.exists(index, tile), variables[key].value, identity[slot]))
+        for key, index, slot in patches:
+            tile.values[key] = self._masked[slot, index] = variables[key].value
 
     def identity(self) -> Fields:
         constants = (self.fold.merge.identity[field] for field, _ in self.places.values())
@@ -226,7 +250,7 @@ class Slots:
             return sides[node.side][self._slots[node.field, point]] if isinstance(node, Operand) else None
 
         def merged(field: int, point: Point) -> Value:
-            root = self.fold.merge.results[field]
+            root = self._results[field]
             return _evaluate(self.block, root, values, lambda n: layout.restricted(point, self._node_axes[n]), operand)
 
         return {slot: merged(*self.places[slot]).to(left[slot].dtype) for slot in left if slot in self.places}
