@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Program, walk
 from scanfold.dsl.reference import Reference, reference_dtype
-from scanfold.runtime.arrays import Like, addresser, to_numpy
+from scanfold.runtime.arrays import Like, to_numpy
 from scanfold.runtime.specs import Problem
 from scanfold.runtime.stands import Argument, Result, Workload, positions
 from scanfold.schedules.costs import traffic
@@ -47,10 +47,10 @@ def workload(problem: Problem, values: Mapping[str, Any], fixed: Sizes) -> tuple
     arguments: list[Argument | int | float] = []
     for name, item in problem.arguments.items():
         low, high = item.byte_range()
-        is_number = item.holder == "number"
-        arguments.append(
-            addresser(item)(values[name]) if is_number else Argument(high - low, -low, patterns[name].view(np.uint8))
-        )
+        if item.holder == "number":
+            arguments.append(float(values[name]) if item.dtype == "float64" else int(values[name]))
+        else:
+            arguments.append(Argument(high - low, -low, patterns[name].view(np.uint8)))
     expected = _results(problem.program, _reference(problem, patterns, sizes), sizes)
     results = tuple(_result(problem, array, data) for array, data in expected.items())
     return Workload(tuple(arguments), results, traffic(problem.program, problem.sizes)), sizes
