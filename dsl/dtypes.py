@@ -1,5 +1,6 @@
 """Element types, by their NumPy names, and how they promote."""
 
+from collections.abc import Hashable
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal
@@ -15,7 +16,8 @@ HALVES = ("float16", "bfloat16")
 DTYPES = ("bool", *INTEGERS, *HALVES, "float32", "float64", "complex64", "complex128")
 
 
-def name_of(dtype: object) -> str:
+@cache
+def name_of(dtype: Hashable) -> str:
     """The name of a NumPy or torch dtype, a Python number type, or a string."""
     name = str(dtype).strip().removeprefix("torch.")
     if name not in DTYPES:
@@ -39,6 +41,7 @@ def kind(dtype: str) -> Kind:
     return next(name for name in KINDS if name in dtype)
 
 
+@cache
 def itemsize(dtype: str) -> int:
     return 2 if dtype in HALVES else to_numpy(dtype).itemsize
 

@@ -1,7 +1,7 @@
 """The functions that operators and kernels are written with."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Literal
 
 from scanfold.dsl import dtypes
@@ -79,7 +79,7 @@ def conj(z: Operable) -> Value:
     return Value((value.nodes[0], *(-node for node in value.nodes[1:])), value.dtype, value.weak)
 
 
-def cast(x: Operable, dtype: object, *, rounding: bool = True) -> Value:
+def cast(x: Operable, dtype: Hashable, *, rounding: bool = True) -> Value:
     """Converts to a dtype, such as `np.int32`, "bfloat16" or another value's `.dtype`.
 
     `float` and `complex` stand for the kernel's own precision. With `rounding=False`, a half-precision value stays

@@ -4,7 +4,7 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -16,8 +16,10 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.errors import ArgumentError
 
 _HUGE_PAGE = 2 << 20
-_NUMPY_DATA = object.__basicsize__  # NumPy's ABI puts an array's data pointer right after the object header.
-_word_at = ctypes.c_size_t.from_address
+# NumPy's ABI puts an array's data pointer right after the object header. Reading it there takes a tenth of the time
+# of `array.ctypes.data`.
+MEMORY = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
+ADDRESS_OF = "MEMORY[id({}) >> 3]"
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides)
 
 
-def like(shape: int | Sequence[int], dtype: object = "float32") -> Like:
+def like(shape: int | Sequence[int], dtype: Hashable = "float32") -> Like:
     """Stands for a contiguous argument where no data is needed, as in `explain`, `compile` and `tune`."""
     sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if not all(isinstance(size, int | np.integer) and size >= 0 for size in sizes):
@@ -67,21 +69,25 @@ def is_tensor(item: object) -> bool:
 
 def normalized(name: str, item: Any) -> Any:
     """An argument in a form that a kernel can address. It is the same object unless a copy cannot be avoided."""
-    if isinstance(item, Like | bool | float):
+    if isinstance(item, Like) or type(item) in (bool, float):
         return item
     if isinstance(item, int):
-        return item if -(2**63) <= item < 2**63 else float(item)
-    if isinstance(item, np.generic) and item.dtype.kind in "biufV":
-        return normalized(name, item.item())
+        return int(item) if -(2**63) <= item < 2**63 else float(item)
+    if isinstance(item, np.generic) and (item.dtype.kind in "biuf" or item.dtype.name == "bfloat16"):
+        return float(item) if item.dtype.kind in "fV" else normalized(name, item.item())
     if is_tensor(item):
         if str(item.layout) != "torch.strided" or item.is_nested:
             raise ArgumentError(f"`{name}` is a sparse or nested tensor. Pass a dense one")
+        try:
+            dtypes.name_of(item.dtype)
+        except ArgumentError as error:
+            raise ArgumentError(f"`{name}` is a tensor that holds no usable numbers: {error}") from None
         return item.resolve_conj().resolve_neg()
     if isinstance(item, np.ma.MaskedArray):
         raise ArgumentError(f"`{name}` is a masked array, whose mask would be ignored. Pass `{name}.filled(value)`")
     try:
         array = np.asarray(item)
-        dtypes.name_of(array.dtype.name)
+        dtypes.name_of(array.dtype)
     except (ValueError, TypeError, ArgumentError) as error:
         raise ArgumentError(f"`{name}` is a {type(item).__name__} that holds no usable numbers: {error}") from None
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
@@ -94,7 +100,9 @@ def describe(item: Any) -> Like:
     if isinstance(item, Like):
         return item
     if isinstance(item, np.ndarray):
-        return Like(item.shape, item.dtype.name, tuple(stride // item.itemsize for stride in item.strides), "numpy")
+        return Like(
+            item.shape, dtypes.name_of(item.dtype), tuple(stride // item.itemsize for stride in item.strides), "numpy"
+        )
     if isinstance(item, bool | int | float):
         return Like(
             (), "bool" if isinstance(item, bool) else "int64" if isinstance(item, int) else "float64", (), "number"
@@ -114,16 +122,8 @@ def to_numpy(item: Any) -> NDArray[Any]:
 
 
 def numpy_address(array: NDArray[Any]) -> int:
-    """Several times quicker than `array.ctypes.data`."""
-    return _word_at(id(array) + _NUMPY_DATA).value
-
-
-def addresser(description: Like) -> Callable[[Any], int | float]:
-    """How to get what a kernel is passed for such an argument: its address, or a number's value."""
-    if description.holder == "torch":
-        address: Callable[[Any], int] = sys.modules["torch"].Tensor.data_ptr
-        return address
-    return numpy_address if description.holder == "numpy" else float if description.dtype == "float64" else int
+    address: int = MEMORY[id(array) >> 3]
+    return address
 
 
 def allocator(description: Like) -> Callable[[], Any]:
@@ -131,9 +131,12 @@ def allocator(description: Like) -> Callable[[], Any]:
     shape, strides, size = description.shape, description.strides, dtypes.itemsize(description.dtype)
     if description.holder == "torch":
         torch = sys.modules["torch"]
-        options = {"dtype": getattr(torch, description.dtype), "device": torch.device(description.device)}
-        make = partial(torch.empty_strided, shape, strides, **options)
-        large = description.device == "cpu" and math.prod(shape) * size >= 2 * _HUGE_PAGE
+        element = getattr(torch, description.dtype)
+        if description.device != "cpu":
+            return partial(torch.empty_strided, shape, strides, dtype=element, device=torch.device(description.device))
+        # What torch.compile allocates with. It skips the dispatcher, and takes a third of the time.
+        make = partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, element)
+        large = math.prod(shape) * size >= 2 * _HUGE_PAGE
         return (lambda: _with_huge_pages(make())) if large and hasattr(mmap, "MADV_HUGEPAGE") else make
     dtype = dtypes.to_numpy(description.dtype)
     if strides == dense_strides(shape) or 0 in shape:
@@ -147,3 +150,7 @@ def _with_huge_pages(tensor: Any) -> Any:
     length = tensor.data_ptr() + tensor.nbytes - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+def addresser(description: Like) -> Callable[[Any], int | float]:
+    return float if description.dtype == "float64" else int

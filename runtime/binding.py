@@ -136,24 +136,30 @@ def _sizes(
     pending = [
         (name, axes, size) for name in given for axes, size in zip(dimensions[name], given[name].shape, strict=True)
     ]
+    pending.sort(key=lambda entry: bool(entry[2] == 1))
+
+    def source(name: str) -> str:
+        if name not in given:
+            return name
+        return f'`{name}` has shape {given[name].shape} for "{spell(patterns[name])}"'
+
     while pending:
-        name, axes, size = entry = min(
-            pending, key=lambda entry: (sum(axis not in sizes for axis in entry[1]) > 1, bool(entry[2] == 1))
-        )
-        pending.remove(entry)
-        source = f'`{name}` has shape {given[name].shape} for "{spell(patterns[name])}"'
+        ready = (at for at, (_, axes, _) in enumerate(pending) if len(axes) < 2 or len({*axes} - sizes.keys()) < 2)
+        name, axes, size = pending.pop(next(ready, 0))
         unknown = [axis for axis in axes if axis not in sizes]
-        product = math.prod(sizes.get(axis, 1) for axis in axes)
+        product = math.prod([sizes.get(axis, 1) for axis in axes])
         if len(unknown) > 1 and size > 1:
             fix = f"Add a keyword-only parameter named `{unknown[0]}` to the kernel, and pass its size."
-            raise ArgumentError(f"{source}, and no other argument tells how to split ({' '.join(axes)}). {fix}")
+            raise ArgumentError(f"{source(name)}, and no other argument tells how to split ({' '.join(axes)}). {fix}")
         for axis in unknown:
-            sizes[axis], sources[axis] = size // (product or 1), source
-        if math.prod(sizes[axis] for axis in axes) != size and (size != 1 or unknown):
+            sizes[axis], sources[axis] = size // (product or 1), name
+        if math.prod([sizes[axis] for axis in axes]) != size and (size != 1 or unknown):
             other = next((sources[axis] for axis in axes if axis not in unknown), "its signature")
             what = "a batch dimension" if axes and axes[0].startswith("_") else f"`{spell((axes,))}`"
             expected = f"{'a multiple of ' if unknown else ''}{product}"
-            raise ArgumentError(f"{source}, so {what} is {size}; but it must be {expected}, since {other}")
+            raise ArgumentError(
+                f"{source(name)}, so {what} is {size}; but it must be {expected}, since {source(other)}"
+            )
     return sizes
 
 
@@ -161,7 +167,9 @@ def _strides(dimensions: Pattern, item: Like, sizes: Mapping[str, int]) -> Strid
     """An axis along which the array is broadcast from length 1 is left out."""
     strides: Strides = {}
     for axes, size, stride in zip(dimensions, item.shape, item.strides, strict=True):
-        if size == math.prod(sizes[axis] for axis in axes):
+        if len(axes) == 1 and size == sizes[axes[0]]:
+            strides[axes[0]] = stride
+        elif size == math.prod(sizes[axis] for axis in axes):
             for at, axis in enumerate(axes):
                 strides[axis] = stride * math.prod(sizes[faster] for faster in axes[at + 1 :])
     return strides

@@ -174,8 +174,12 @@ class Spec:
                 raise ArgumentError(f"`{name}` is a compile-time constant of `{self.name}`, but got an array. {fix}")
         signature = self.signature_for(values)
         known = {axis: _whole(axis, constants[axis]) for axis in signature.axes if constants.get(axis) is not None}
+        for axis, size in known.items():
+            if size < 0:
+                raise ArgumentError(f"`{axis}` is the size of an axis, so it cannot be {size}")
         moved = (self.axis, _whole("axis", constants["axis"])) if self.axis else None
         binding = bind(signature, described, known, moved, outs or {}, self.mirrors)
+        _check_sized(self.name, signature, described, binding)
         program = self._trace(values, binding.structure, constants)
         devices = {name: item.device for name, item in arguments.items() if item.holder in ("numpy", "torch")}
         if len(set(devices.values())) > 1:
@@ -211,15 +215,29 @@ class Spec:
         return program
 
 
+def _check_sized(name: str, signature: Signature, described: Mapping[str, Like | None], binding: Binding) -> None:
+    """Only an argument that is left out may leave an axis without a size, and never one of the first result."""
+    first = {axis for dimension in signature.results[0] for axis in dimension}
+    for axis in (axis for axis in signature.axes if axis != "..." and axis not in binding.sizes):
+        patterns = zip(described.items(), signature.arguments, strict=True)
+        holders = {argument: item for (argument, item), pattern in patterns if any(axis in axes for axes in pattern)}
+        for argument, item in holders.items():
+            if item is not None or axis in first:
+                what = "None" if item is None else "a number"
+                raise ArgumentError(f"`{argument}` is {what}, so nothing gives the size of `{axis}`. Pass an array")
+        if axis in first:
+            raise ArgumentError(f"no argument gives the size of every axis of result 1 of `{name}`: `{axis}` has none")
+
+
 def constant_key(value: Any) -> Hashable:
-    """Tells compile-time constants apart, even 1 from 1.0 and True. What cannot be hashed is never taken as seen."""
+    """Tells compile-time constants apart, even 1 from 1.0 and True. What cannot be hashed is known by its `repr`."""
     if isinstance(value, tuple | list):
         return type(value), *map(constant_key, value)
     if isinstance(value, dict):
         return constant_key(list(value.items()))
     if isinstance(value, float):
         return value.hex()
-    return (type(value), value) if isinstance(value, Hashable) else object()
+    return (type(value), value) if isinstance(value, Hashable) else (type(value), repr(value))
 
 
 def _whole(name: str, value: Any) -> int:
