@@ -1,11 +1,10 @@
 """`sf.recurrence`: declares the body of a loop, and scans with the operator that is derived from it."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, overload
 
 from scanfold.dsl import recurrences
-from scanfold.dsl.proofs import TIME_LIMIT, Proof
+from scanfold.dsl.proofs import Proof
 from scanfold.dsl.recurrence_steps import Step, declare_step
 from scanfold.runtime.lemmas import is_settled
 
@@ -26,9 +25,9 @@ class Recurrence:
         """One step, as it was written."""
         return self.step.function(state, *inputs)
 
-    def check(self, time_limit: float = TIME_LIMIT) -> Proof:
+    def check(self) -> Proof:
         """Derives the operator for real inputs, and proves that it agrees with the step."""
-        return recurrences.check(self.step, partial(is_settled, time_limit=time_limit))
+        return recurrences.check(self.step, is_settled)
 
     def scan(
         self,
@@ -65,7 +64,7 @@ def recurrence(
     come from `initial` and from the step.
 
     >>> import numpy as np, scanfold as sf
-    >>> discounted = recurrence(lambda total, reward: 0.25 * total + reward)
+    >>> discounted = sf.recurrence(lambda total, reward: 0.25 * total + reward)
     >>> @sf.kernel("t -> t")
     ... def returns(reward):
     ...     return discounted.scan(reward, over="t")

@@ -5,7 +5,22 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from scanfold.dsl.ir import Const, Fold, Map, Node, Operand, State, is_const, is_map, plain_merge, substitute, walk
+from scanfold.dsl.ir import (
+    Const,
+    Fold,
+    Map,
+    Node,
+    Operand,
+    State,
+    cast,
+    const,
+    is_const,
+    is_map,
+    plain_merge,
+    substitute,
+    total,
+    walk,
+)
 from scanfold.dsl.lemmas import Lemma
 from scanfold.dsl.one_pass_merges import Moment, Moments, Pivot
 from scanfold.dsl.one_pass_terms import Expansion, expand
@@ -32,11 +47,11 @@ class _Sum:
 
     state: State
     expansion: Expansion
-    meanings: dict[Node, Node]
+    meanings: dict[Operand, Node]
     extreme: State | None
 
     def concrete(self, node: Node) -> Node:
-        return substitute([node], self.meanings)[0]
+        return substitute([node], dict(self.meanings.items()))[0]
 
 
 def derive(roots: Sequence[Node], axis: str) -> Derivation | None:
@@ -65,7 +80,9 @@ def derive(roots: Sequence[Node], axis: str) -> Derivation | None:
             folds += zip(sums, fields, strict=True)
         for found, (top, *values) in sorted(folds, key=lambda pair: order[pair[0].state]):
             expansion = found.expansion
-            meanings = dict(zip(found.meanings, substitute(found.meanings.values(), given), strict=True))
+            meanings: dict[Node, Node] = dict(
+                zip(found.meanings, substitute(found.meanings.values(), given), strict=True)
+            )
             meanings.setdefault(expansion.extreme, top)
             coefficients = substitute((term.coefficient for term in expansion.terms), meanings)
             given[found.state], about_total = expansion.total(coefficients, values)
@@ -89,6 +106,12 @@ def _fold(
     for found in sums:
         if found.extreme is not None and is_const(found.expansion.scale, 1):
             given.setdefault(found.extreme, fields[0])
+    mean, (count, offsets) = total("add", pivot.key, [axis]), (Moment(const(1, "float64"), k) for k in (0, 1))
+    awaited = any(
+        node is mean and operand.side == "total" for found in sums for operand, node in found.meanings.items()
+    )
+    if awaited and mean.dtype == "float32" and offsets in state.sums:  # The state has the keys' sum already.
+        given[mean] = cast(fields[state.field(offsets)] + fields[state.field(count)] * fields[0], "float32")
     return state, [(fields[0], *(fields[state.field(moment)] for moment in own)) for own in wanted]
 
 
@@ -136,10 +159,10 @@ def _pivots(summand: Node, late: set[Node], axis: str) -> Iterator[tuple[Pivot, 
 
 def _over_operands(
     summand: Node, base: Node, extreme: State | None, late: set[Node], axis: str
-) -> tuple[Node, dict[Node, Node]]:
+) -> tuple[Node, dict[Operand, Node]]:
     """The summand with an operand for each part that the derivation need not see into, and what each stands for."""
     key = Operand("key", 0, base.dtype)
-    names: dict[Node, Node] = {base: key, **({extreme: Operand("pivot", 0, base.dtype)} if extreme else {})}
+    names: dict[Node, Operand] = {base: key, **({extreme: Operand("pivot", 0, base.dtype)} if extreme else {})}
     flag, masked = _mask_of(base)
     nodes = _elementwise(summand, base)
     opened, constant = {base, masked} | late, set[Node]()
@@ -148,7 +171,7 @@ def _over_operands(
             constant.add(node)
         elif isinstance(node, Map) and not opened.isdisjoint(node.args) and node is not flag:
             opened.add(node)
-    done = dict(names)
+    done: dict[Node, Node] = dict(names)
     for node in walk([summand], lambda node: node in names or node not in opened or not isinstance(node, Map)):
         if node in done or node in constant:
             done.setdefault(node, node)

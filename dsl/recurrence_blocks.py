@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
+import numpy as np
+
 from scanfold.dsl import dtypes, merges
 from scanfold.dsl.ir import (
     Const,
@@ -135,29 +137,42 @@ def _try(
     step, meanings = _over_operands(results, dict(zip(variables, state, strict=True)), attempt.opened)
     facts: list[Node] = []
 
-    def is_nonnegative(node: Node) -> bool:
-        if isinstance(node, Const):
-            return node.value >= 0
-        (meant,) = substitute([node], meanings)
-        facts.extend([node >= 0] if settle(Lemma(meant >= 0, domain([meant]))) else [])
-        return (node >= 0) in facts
+    def is_true(condition: Node) -> bool:
+        (meant,) = rewrite([condition], _folded, meanings)
+        proved = bool(meant.value) if isinstance(meant, Const) else settle(Lemma(meant, domain([meant])))
+        facts.extend([condition] if proved else [])
+        return proved
 
     if attempt.bends and state[0].dtype in dtypes.INTEGERS and state[0].dtype != "int64":
         _refuse_wrapping(step, state)
-    cases = split(with_signs_apart(step, state, is_nonnegative) if attempt.bends else step, state)
+    cases = split(with_signs_apart(step, state, is_true) if attempt.bends else step, state)
     fresh = [not dependents(leaf, state) for leaf in cases.leaves]
-    composition = attempt.family(Block(state, cases.among([not flag for flag in fresh]), on_nan, is_nonnegative))
+    composition = attempt.family(Block(state, cases.among([not flag for flag in fresh]), on_nan, is_true))
     if any(fresh):
         afresh = cases.among(fresh)
         values = [afresh.select(field) for field in zip(*afresh.leaves, strict=True)]
         composition = _restarting(composition, cases.applies(fresh), values)
     lemmas = _lemmas(composition, state, step, facts, attempt.bends)
+    composition = _kept_positive(composition)
     merge = composition.merge
     if attempt.family is affine:  # Sums and products that wrap are still associative.
         merge = replace(
             merge, wrapping=tuple(at for at, node in enumerate(merge.left) if node.dtype in dtypes.INTEGERS)
         )
     return replace(composition, merge=merge, elements=rewrite(composition.elements, _folded, meanings)), lemmas
+
+
+def _kept_positive(composition: Composition) -> Composition:
+    """A slope of 0 would make NaN of an infinite bound. The least normal number errs no more than underflow does."""
+
+    def floored(fields: Nodes) -> Nodes:
+        return tuple(
+            apply("maximum", node, float(np.finfo(node.dtype).tiny)) if at in composition.positive else node
+            for at, node in enumerate(fields)
+        )
+
+    merge = replace(composition.merge, results=floored(composition.merge.results))
+    return replace(composition, merge=merge, elements=floored(composition.elements))
 
 
 def _folded(node: Node) -> Node:
@@ -205,6 +220,7 @@ def _restarting(composition: Composition, flag: Node, values: Sequence[Node]) ->
         lambda fields: composition.read(fields[:-1]),
         lambda fields: composition.invariant(fields[:-1]),
         composition.laws,
+        composition.positive,
     )
 
 
@@ -216,7 +232,8 @@ def _lemmas(
     left, right, before = merge.left, merge.right, start(state)
 
     def lemma(goals: Sequence[Node], assuming: Sequence[Node]) -> Lemma:
-        goal, *given = _over_reals([reduce(Node.__and__, goals), *assuming], bends)
+        roots = (reduce(Node.__and__, goals), *assuming)
+        goal, *given = roots if state[0].dtype == "bool" else _over_reals(roots, bends)
         return Lemma(goal, tuple(given))
 
     elements = composition.elements

@@ -19,7 +19,7 @@ def _is_infinite(node: Node) -> Node:
     return apply("eq", node, -math.inf) | apply("eq", node, math.inf)
 
 
-def with_signs_apart(results: Nodes, variables: Nodes, is_nonnegative: Callable[[Node], bool]) -> Nodes:
+def with_signs_apart(results: Nodes, variables: Nodes, is_true: Callable[[Node], bool]) -> Nodes:
     """An equal step that scales a maximum or a minimum only by what is not negative."""
     inside = dependents(results, variables)
     bent = dependents(results, [node for node in inside if is_map(node, *EXTREMES)])
@@ -28,7 +28,7 @@ def with_signs_apart(results: Nodes, variables: Nodes, is_nonnegative: Callable[
         args = [done.get(arg, arg) for arg in node.args]
         done[node] = node.rebuild(args)
         free = [at for at, arg in enumerate(node.args) if arg not in inside]
-        if is_map(node, "mul", "div") and free and not is_nonnegative(factor := args[free[0]]):
+        if is_map(node, "mul", "div") and free and not is_true((factor := args[free[0]]) >= 0):
             args[free[0]] = -factor if isinstance(factor, Const) else apply("abs", factor)
             scaled = node.rebuild(args)
             done[node] = -scaled if isinstance(factor, Const) else where(factor < 0, -scaled, scaled)
@@ -112,7 +112,8 @@ def clamped(block: Block) -> Composition:
     parts = [block.cases.select(values) for values in zip(*columns, strict=True)]
     if dtypes.kind(block.dtype) == "int" and not is_const(parts[0], 1):  # A product of slopes would overflow.
         raise OutsideFamily(parts[0])
-    ordered = all(block.is_nonnegative(slope) for slope, *_ in columns)
+    decays = all(block.is_true((slope > 0) & (slope <= 1)) for slope, *_ in columns)
+    ordered = decays or all(block.is_true(slope >= 0) for slope, *_ in columns)
     kept = [at for at in range(4) if parts[at] is not neutral[at] or (at > 1 and not ordered)]
     first_bound = sum(at < 2 for at in kept)
     if first_bound == len(kept):
@@ -126,9 +127,9 @@ def clamped(block: Block) -> Composition:
         return scaled + right[1] if 1 in kept else scaled
 
     def after(bound: Node) -> Node:
-        """An infinite bound stays so, though the slope has underflowed to 0 or the infinity is an integer."""
+        """An infinite bound stays so, though the slope is 0 or the infinity is an integer."""
         value = line(bound)
-        if 0 in kept or dtypes.kind(block.dtype) == "int":
+        if not decays or dtypes.kind(block.dtype) == "int":
             value = where(_is_infinite(bound), bound if ordered else where(right[0] < 0, -bound, bound), value)
         if not ordered:
             low, high = (apply(primitive, right[2], right[3]) for primitive in EXTREMES[::-1])
@@ -145,4 +146,5 @@ def clamped(block: Block) -> Composition:
         lambda state: (*merge.identity[:first_bound], *[state[0]] * (len(kept) - first_bound)),
         lambda fields: (fields[first_bound],),
         lambda fields: (fields[0] >= 0,) if ordered and 0 in kept else (),
+        positive=(0,) if decays and 0 in kept else (),
     )

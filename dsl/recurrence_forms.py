@@ -23,6 +23,7 @@ class Composition:
     read:       the loop's state, from the fold's.
     invariant:  what the fields of every element and of every merged state meet.
     laws:       lemmas from which it follows that merges compose, where that is too much to prove at once.
+    positive:   fields that only shrink, stay above 0 over the reals, and must not underflow to it.
     """
 
     family: str
@@ -32,6 +33,7 @@ class Composition:
     read: Callable[[Sequence[Node]], Nodes]
     invariant: Callable[[Sequence[Node]], Nodes] = lambda fields: ()
     laws: tuple[Lemma, ...] = ()
+    positive: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ class Block:
     variables: Nodes
     cases: Cases
     on_nan: OnNan
-    is_nonnegative: Callable[[Node], bool]
+    is_true: Callable[[Node], bool]  # Whether a condition on the inputs is proved for all data.
 
     @property
     def dtype(self) -> str:

@@ -11,7 +11,8 @@ from scanfold.dsl.polynomials import ONE, ZERO, Polynomial
 from scanfold.dsl.recurrence_forms import Block, Composition, Nodes
 
 Factors = dict[Polynomial, int]  # A ratio as a product of powers. Kept apart, a common factor is seen to cancel.
-_HUGE = 2.0**200  # Stands for an infinite input, such as the noise of a missing observation.
+# What stands for an infinite input, such as the noise of a missing observation.
+_HUGE = {"float32": 2.0**127, "float64": 2.0**200}
 
 
 def fractional(block: Block) -> Composition:
@@ -28,7 +29,8 @@ def fractional(block: Block) -> Composition:
     left, right = (operands(side, ["float64"] * 4) for side in ("left", "right"))
     a, b, c, d = _composed(left, right)
     zero, one = const(0, "float64"), const(1, "float64")
-    if is_const(elements[1], 0):  # 0 is a fixed point. Where it repels, as in logistic growth, a / d has no bound.
+    fixes_zero = is_const(elements[1], 0)
+    if fixes_zero:  # Where 0 repels, as in logistic growth, a / d has no bound.
         scale = reduce(partial(apply, "maximum"), (apply("abs", entry) for entry in (a, b, c, d)))
         results = tuple(entry * (1 / scale) for entry in (a, b, c, d))
     else:
@@ -41,7 +43,9 @@ def fractional(block: Block) -> Composition:
         return zero, where(infinite, where(value < 0, -one, one), value), zero, where(infinite, zero, one)
 
     def read(fields: Sequence[Node]) -> Nodes:
-        return (cast(fields[1] / fields[3], block.dtype),)
+        _, top, _, bottom = fields
+        value = top / bottom if fixes_zero else top * where(apply("eq", bottom, 0), math.inf, one)
+        return (cast(value, block.dtype),)
 
     merge = Merge("fractional linear", results, (one, zero, zero, one))
     return Composition(merge.name, merge, elements, start, read, laws=_laws(merge, scale))
@@ -63,10 +67,11 @@ def _laws(merge: Merge, scale: Node) -> tuple[Lemma, ...]:
 
 
 def _finite(node: Node) -> Node:
-    value = cast(node, "float64")
-    if isinstance(value, Const):
-        return const(math.copysign(_HUGE, value.value), "float64") if math.isinf(value.value) else value
-    return where(apply("eq", apply("abs", node), math.inf), where(value < 0, const(-_HUGE, "float64"), _HUGE), value)
+    if isinstance(node, Const):
+        return const(math.copysign(_HUGE["float64"], node.value) if math.isinf(node.value) else node.value, "float64")
+    for sign in (1, -1) if node.dtype in _HUGE else ():
+        node = where(apply("eq", node, sign * math.inf), sign * _HUGE[node.dtype], node)
+    return cast(node, "float64")
 
 
 def _matrix(root: Node, variable: Node) -> Nodes:

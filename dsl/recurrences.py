@@ -1,6 +1,7 @@
 """From a loop to a scan. Fields that feed each other are one fold, and may read the states of the folds before."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from scanfold.dsl.proofs import Proof
 from scanfold.dsl.recurrence_blocks import MOST_COUPLED, solve
 from scanfold.dsl.recurrence_forms import EXTREMES, Composition, Nodes
 from scanfold.dsl.recurrence_steps import Step, Traced
-from scanfold.dsl.values import Scope, as_value, tracing
+from scanfold.dsl.values import Scope, as_value, current_scope, tracing
 
 _FAMILIES = (
     "A loop is a scan when two of its steps in a row make one step of the same form. scanfold derives that for steps "
@@ -62,6 +63,10 @@ class _Loop:
     states: dict[View, Nodes]
     operators: list[tuple[Sequence[int], Composition]]
 
+    @property
+    def commutative(self) -> bool:
+        return len(self.operators) == 1 and self.operators[0][1].merge.commutative
+
 
 def scan(
     step: Step,
@@ -78,8 +83,9 @@ def scan(
     if any(axis in node.axes for node in traced.initial):
         raise spec_error(f"`initial` varies along `{axis}`", "It is the one state before that axis starts.")
     flag = const(False, "bool") if reset is None else cast(as_value(reset), bool).nodes[0]
-    states = _derive(step, traced, settle, axis, bool(reverse), flag).states
-    scanned, final = states["before" if exclusive else "after"], states["final"]
+    loop = _derive(step, traced, settle, axis, bool(reverse), flag)
+    current_scope().proofs.append((step.name, "proved", loop.commutative))
+    scanned, final = loop.states["before" if exclusive else "after"], loop.states["final"]
     return traced.shape.pack(regroup(scanned, traced.types)), traced.shape.pack(regroup(final, traced.types))
 
 
@@ -98,8 +104,7 @@ def check(step: Step, settle: Settle) -> StepProof:
     except _Refusal as refusal:
         return refusal.proof
     notes = tuple(line for fields, operator in loop.operators for line in _described(traced, fields, operator))
-    commutative = all(operator.merge.commutative for _, operator in loop.operators) and len(loop.operators) == 1
-    return StepProof("proved", commutative or None, notes=notes, name=step.name, line=step.line)
+    return StepProof("proved", loop.commutative or None, notes=notes, name=step.name, line=step.line)
 
 
 def _described(traced: Traced, fields: Sequence[int], operator: Composition) -> Iterator[str]:
@@ -112,42 +117,46 @@ def _described(traced: Traced, fields: Sequence[int], operator: Composition) -> 
 
 
 def _derive(step: Step, traced: Traced, settle: Settle, axis: str, reverse: bool, reset: Node) -> _Loop:
-    zeros = {variable: const(0, variable.dtype) for variable in traced.variables}
-    views: dict[View, dict[int, Node]] = {"before": {}, "after": {}, "final": {}}
-    known: dict[Node, Node] = {}  # What the fields that are solved stand for in the step.
-    operators = []
+    def chained(groups: Sequence[Sequence[int]]) -> _Loop:
+        views: dict[View, dict[int, Node]] = {"before": {}, "after": {}, "final": {}}
+        known: dict[Node, Node] = {}  # What the fields that are solved stand for in the step.
+        operators = []
+        for fields in groups:
+            zeros: dict[Node, Node] = {own: const(0, own.dtype) for own in (traced.variables[at] for at in fields)}
+            results = substitute((traced.results[field] for field in fields), known)
+            results = tuple(where(reset, with_zeros_folded(result, zeros), result) for result in results)
+            operator = _proved_operator(step, [traced.results[field] for field in fields], results, (*zeros,), settle)
+            start = operator.start([traced.initial[field] for field in fields])
+            fold = Fold(operator.merge, axis, operator.elements, start, reverse)
+            for view, states in views.items():
+                states.update(zip(fields, operator.read(fold.states(view)), strict=True))
+            for field, variable, result in zip(fields, zeros, results, strict=True):
+                views["before"][field] = known[variable] = where(reset, zeros[variable], views["before"][field])
+                if not dependents(results, zeros):
+                    views["after"][field] = result
+                elif isinstance(traced.results[field], Map):
+                    known[traced.results[field]] = views["after"][field]
+            operators.append((fields, operator))
+        return _Loop({view: tuple(states[at] for at in sorted(states)) for view, states in views.items()}, operators)
+
     groups = _groups(traced)
-    for fields in [range(len(traced.variables)), *groups] if _is_one_system(traced, groups) else groups:
-        if fields[0] in views["after"]:
-            break
-        own = tuple(traced.variables[field] for field in fields)
-        results = substitute((traced.results[field] for field in fields), known)
-        restart: dict[Node, Node] = {variable: zeros[variable] for variable in own}
-        results = tuple(where(reset, with_zeros_folded(result, restart), result) for result in results)
-        solved = solve(results, own, settle)
-        if solved is None and isinstance(fields, range):
-            continue
-        if solved is None:
-            reason, line = _reason([traced.results[field] for field in fields], own)
-            raise _Refusal(
-                StepProof("refuted", None, advice=(reason, _FAMILIES), name=step.name, line=line or step.line)
-            )
-        operator, lemmas = solved
-        if not all(settle(lemma) for lemma in lemmas):
-            advice = f"The step looks {operator.family}. Write it more simply, or declare its merge with @sf.operator."
-            raise _Refusal(StepProof("unknown", None, advice=(advice,), name=step.name, line=step.line))
-        start = operator.start([traced.initial[field] for field in fields])
-        fold = Fold(operator.merge, axis, operator.elements, start, reverse)
-        for view, states in views.items():
-            states.update(zip(fields, operator.read(fold.states(view)), strict=True))
-        for field, variable, result in zip(fields, own, results, strict=True):
-            views["before"][field] = known[variable] = where(reset, zeros[variable], views["before"][field])
-            if not dependents(results, own):
-                views["after"][field] = result
-            elif isinstance(traced.results[field], Map):
-                known[traced.results[field]] = views["after"][field]
-        operators.append((fields, operator))
-    return _Loop({view: tuple(states[at] for at in sorted(states)) for view, states in views.items()}, operators)
+    if _is_one_system(traced, groups):
+        with suppress(_Refusal):
+            return chained([range(len(traced.variables))])
+    return chained(groups)
+
+
+def _proved_operator(step: Step, written: Sequence[Node], results: Nodes, own: Nodes, settle: Settle) -> Composition:
+    """`written` are the results as they were traced, which know the user's lines."""
+    solved = solve(results, own, settle)
+    if solved is None:
+        reason, line = _reason(written, own)
+        raise _Refusal(StepProof("refuted", None, advice=(reason, _FAMILIES), name=step.name, line=line or step.line))
+    operator, lemmas = solved
+    if not all(settle(lemma) for lemma in lemmas):
+        advice = f"The step looks {operator.family}. Write it more simply, or declare its merge with @sf.operator."
+        raise _Refusal(StepProof("unknown", None, advice=(advice,), name=step.name, line=step.line))
+    return operator
 
 
 def _reads(traced: Traced) -> list[set[int]]:
@@ -193,14 +202,10 @@ def _reason(results: Sequence[Node], variables: Nodes) -> tuple[str, Line | None
     for node in inside:
         if is_map(node, "where") and node.args[0] in inside:
             return "the state decides a `where`, and not as in a maximum or a minimum of sums", node.line
-        if (is_map(node, "mul") and all(arg in inside for arg in node.args)) or (
-            is_map(node, "div") and node.args[1] in inside
-        ):
-            shape = "several fields" if len(variables) > 1 else "no ratio of two affine functions results"
-            return (
-                f"the state is multiplied or divided by itself, and {shape}{' are in it' * (len(variables) > 1)}",
-                node.line,
-            )
+        if is_map(node, "mul") and all(arg in inside for arg in node.args):
+            return "the state is multiplied by itself", node.line
+        if is_map(node, "div") and node.args[1] in inside:
+            return "the state is in a divisor, and the step is not (a h + b) / (c h + d) for one field h", node.line
     if extremes and dtypes.kind(variables[0].dtype) == "int":
         return "a maximum or a minimum is taken of integers that are scaled or may wrap", extremes[0].line
     if extremes:

@@ -3,17 +3,16 @@
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Leader
 from scanfold.dsl.lemmas import Lemma
-from scanfold.dsl.proofs import TIME_LIMIT
 from scanfold.runtime.cache import cached
 
 
-def is_settled(lemma: Lemma, time_limit: float = TIME_LIMIT) -> bool:
+def is_settled(lemma: Lemma) -> bool:
     def make() -> bool:
         from scanfold.dsl.prover import holds
 
-        return holds(lemma.condition, lemma.assuming, time_limit)
+        return holds(lemma.condition, lemma.assuming)
 
-    return cached("proofs", (lemma, time_limit), make)
+    return cached("proofs", lemma, make)
 
 
 def proved_leader(claim: Claim) -> Leader | None:

@@ -1,4 +1,4 @@
-"""Loop bodies as people write them. Each takes the functions to use first: scanfold's, or NumPy's for the plain loop."""
+"""Loop bodies as people write them. Each first takes the functions to use: scanfold's, or NumPy's."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +7,6 @@ from types import SimpleNamespace
 import numpy as np
 
 import scanfold as sf
-from scanfold.recurrences import recurrence
 
 PLAIN = SimpleNamespace(
     **{name: getattr(np, name) for name in ("exp", "maximum", "minimum", "where", "isnan", "sqrt", "tanh", "abs")},
@@ -33,7 +32,7 @@ class Loop:
     fields: int = 0
 
     def recurrence(self):
-        return recurrence(partial(self.step, sf))
+        return sf.recurrence(partial(self.step, sf))
 
     def data(self, shape, seed=0):
         random = np.random.default_rng(seed)
@@ -156,6 +155,7 @@ LOOPS = {
     "distance": Loop("min-plus", "ux", lambda f, d, step, x: f.minimum(d + step, x)),
     "decaying maximum": Loop("clamped affine", "x", lambda f, h, x: f.maximum(0.9 * h, x)),
     "maximum under a gate": Loop("clamped affine", "xx", lambda f, h, g, x: f.sigmoid(g) * f.maximum(h, x)),
+    "decay that may be zero": Loop("clamped affine", "gx", lambda f, h, g, x: f.maximum(h * ~g, x)),
     "decay of either sign": Loop("clamped affine", "sx", lambda f, h, a, x: f.maximum(a * h, x)),
     "decay of either sign, outside": Loop("clamped affine", "sx", lambda f, h, a, x: a * f.maximum(h, x)),
     "leaky ReLU unit": Loop("clamped affine", "sx", lambda f, h, a, x: f.maximum(a * h + x, 0)),
