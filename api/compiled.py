@@ -144,8 +144,6 @@ class _Simulator(Dispatcher):
         from scanfold.codegen.shipping.modules import plain_module
         from scanfold.codegen.simulator.running import Simulation
 
-        if any(item.holder == "nothing" for item in problem.arguments.values()):
-            raise ArgumentError("sf.like stands for an array with no data. Pass real arrays to simulate a kernel")
         if problem.device != "cpu":
             raise ArgumentError(f"the simulator runs on the CPU, but the arguments are on {problem.device}. Move them")
         module = self.origin.module_for(problem) or plain_module(self.solve(problem), problem.sizes)

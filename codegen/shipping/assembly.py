@@ -104,6 +104,6 @@ def _proof_lines(solution: Solution) -> list[str]:
     lines = [
         f"`{name}` is {'proved' if status == 'proved' else 'ASSUMED, not proved, to be'} associative"
         + (", and commutative." if commutative else "; its order is kept.")
-        for name, status, commutative in getattr(solution.program, "proofs", ())
+        for name, status, commutative in solution.program.proofs
     ]
     return lines or ["It uses only built-in reductions."]

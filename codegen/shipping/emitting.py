@@ -68,7 +68,7 @@ def _manifest(module: Module, problem: Problem, files: Mapping[str, bytes]) -> d
         ],
         "proofs": [
             {"operator": name, "status": "proved" if status == "proved" else "assumed", "commutative": commutative}
-            for name, status, commutative in getattr(problem.program, "proofs", ())
+            for name, status, commutative in problem.program.proofs
         ],
         "schedules": [
             {

@@ -108,7 +108,8 @@ class _Writer:
         launches = [line for kernel in variant.lowered.kernels for line in self.guarded(kernel, places)]
         return (
             f"{comment(repr(variant.solution.schedule))}\nnamespace {space} {{\n\n{_kernels(variant)}\n"
-            "void run(Queue& queue, const Shape& shape, [[maybe_unused]] const Strides& strides, const Arrays& arrays) {\n"
+            "void run(Queue& queue, const Shape& shape, [[maybe_unused]] const Strides& strides,\n"
+            "         const Arrays& arrays) {\n"
             f"{_indented((*reserved, *launches))}\n}}\n\n}}  // namespace {space}\n"
         )
 

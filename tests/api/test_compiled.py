@@ -85,7 +85,7 @@ def test_a_schedule_can_be_given_as_text():
 def test_a_barrier_taken_out_of_a_generated_kernel_is_caught():
     x = normal(2, 3000)
     compiled = normalized.compile(x, target="sm_90", schedule="CudaSchedule(threads=128, along=128, items=8)")
-    with pytest.raises(SimulationError, match=r"data race: .* normalized\.cu:(\d+)[\s\S]*\n +\1  .*\["):
+    with pytest.raises(SimulationError, match=r"data race: .* normalized\.cu:(\d+)[\s\S]*\n +\1  .*shared"):
         simulate_edited(compiled, x, "__syncthreads();", "", "thread")
 
 

@@ -5,11 +5,11 @@ from functools import cache
 from importlib import import_module
 
 import numpy as np
+from support import fake_driver, shipped
 
 from scanfold.runtime import cuda
 from scanfold.runtime.dispatch import Dispatcher, resolve_target
 from scanfold.schedules.parsing import as_schedule
-from support import fake_driver, shipped
 
 device_target = cuda.device_target
 

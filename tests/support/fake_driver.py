@@ -43,7 +43,7 @@ int unpack(void (*kernel)(Types...), cudaLaunchConfig_t config, void** values) {
   extern "C" int launch_##name(unsigned* n, void** values) { \\
     return unpack(name, {{n[0], n[1], n[2]}, {n[3], n[4], n[5]}, n[6]}, values); \\
   } \\
-  extern "C" int set_##name(int which, int value) { return cudaFuncSetAttribute(name, cudaFuncAttribute(which), value); }
+  extern "C" int set_##name(cudaFuncAttribute which, int value) { return cudaFuncSetAttribute(name, which, value); }
 """
 OUT = POINTER(c_void_p)
 SIGNATURES = {
@@ -146,7 +146,7 @@ class Driver:
 class Tensor:
     """A NumPy array that claims to be on a device."""
 
-    layout, is_nested = "torch.strided", False
+    layout, is_nested, is_cpu = "torch.strided", False, False
 
     def __init__(self, array, device):
         self.array, self.device, self.shape, self.dtype = array, device, array.shape, array.dtype
@@ -163,7 +163,7 @@ class Tensor:
     def is_conj(self):
         return False
 
-    resolve_neg, is_neg = resolve_conj, is_conj
+    resolve_neg, is_neg, is_complex = resolve_conj, is_conj, is_conj
 
 
 def poisoned(shape, strides, dtype, device):

@@ -1,9 +1,9 @@
 """The few kernels that the tests of modules, the simulator and the driver share, with plain NumPy for each."""
 
 import numpy as np
+from support.operators import add, affine, earliest_maximum, online
 
 import scanfold as sf
-from support.operators import add, affine, earliest_maximum, online
 
 
 @sf.kernel("... t, ... t, () -> ... t, ...")
