@@ -18,6 +18,8 @@ from scanfold.tensors import is_opaque, is_transforming
 
 def call(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
     """Any call that torch has to see."""
+    if torch.jit.is_tracing():
+        raise ArgumentError(f"torch.jit.trace cannot record `{caller.spec.name}`. Use torch.export or torch.compile")
     items, keywords = [*args, *kwargs.values()], tuple(kwargs)
     tensors = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
     transforming = is_transforming()
@@ -102,7 +104,7 @@ def _run(tape: Tape, items: Sequence[Any]) -> tuple[Tensor, ...]:
 
 def _record(ctx: Any, tape: Tape, items: Sequence[Any], outputs: Sequence[Tensor]) -> None:
     """Holds on to a tensor only if the backward reads it."""
-    ctx.set_materialize_grads(False)
+    ctx.set_materialize_grads(tape.forward.collective)
     ctx.tape, ctx.items, ctx.saved, ctx.unread = tape, list(items), [], []
     for at, item in enumerate(items):
         if isinstance(item, Tensor):
@@ -116,13 +118,18 @@ def _record(ctx: Any, tape: Tape, items: Sequence[Any], outputs: Sequence[Tensor
     ctx.save_for_backward(*[items[at] for at in ctx.saved], *[outputs[at] for at in tape.derivative.kept])
 
 
-def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
     tape, items, saved = ctx.tape, list(ctx.items), ctx.saved_tensors
     for at, tensor in zip(ctx.saved, saved, strict=False):
         items[at] = tensor
     for at, shape, dtype, device in ctx.unread:
-        items[at] = torch.zeros((), dtype=dtype, device=device).expand(shape)
-    given = [cotangent if cotangent is None else _compact(cotangent) for cotangent in cotangents]
+        items[at] = torch.empty((), dtype=dtype, device=device).expand(shape)
+    if tape.forward.collective:  # Every rank must run the same program, whatever its loss.
+        given = [
+            item.to_dense().contiguous() if at < tape.derivative.count else None for at, item in enumerate(cotangents)
+        ]
+    else:
+        given = [cotangent if cotangent is None else _compact(cotangent) for cotangent in cotangents]
     return None, *tape.pull(given, saved[len(ctx.saved) :], items)
 
 

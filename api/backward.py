@@ -89,7 +89,8 @@ def _derivative(
     spec: Spec, signature: Signature, wanted: tuple[str, ...], saved: savings.Savings, outputs: tuple[_Output, ...]
 ) -> Derivative:
     count = len(outputs) - len(saved.states)
-    seeded = [output for output in outputs if is_differentiable(output.dtype)]
+    seeded = [output for output in outputs[:count] if is_differentiable(output.dtype)]
+    seeded += [outputs[count + saved.states.index(place)] for place in saved.sloped]
     kept = [output for at, output in enumerate(outputs) if at >= count or result_name(output.position) in saved.results]
 
     def with_states(leading: Sequence[Any], values: Mapping[str, Any], results: list[Value | None]) -> list[Any]:

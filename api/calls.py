@@ -45,6 +45,8 @@ def _is_plain(items: Sequence[Any]) -> bool:
 class Caller:
     """The base of all that is called like a kernel."""
 
+    collective = False  # Whether other ranks take part in each call.
+
     def __init__(self, dispatch: Dispatch) -> None:
         self.spec, self._dispatch, self.token = dispatch.spec, dispatch, next(_tokens)
         self.parameter_names = tuple(self.spec.parameters.parameters)
@@ -86,6 +88,11 @@ class Caller:
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Reads tensors as plain data."""
         return self._dispatch(args, kwargs, None)
+
+    def derivative(self, values: Mapping[str, Any], wanted: Sequence[str]) -> Derivative:
+        from scanfold.backward import differentiate
+
+        return differentiate(self.spec, values, wanted)
 
     def forward_of(self, derivative: Derivative) -> Caller:
         spec = derivative.forward

@@ -16,13 +16,13 @@ def call_in_graph(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any]
     """Dynamo traces this function."""
     items = (*args, *kwargs.values())
     if not any(isinstance(item, torch.Tensor) for item in items):
-        return _outside_graph(caller, args, kwargs, out)
+        return outside_graph(caller, args, kwargs, out)
     results = _recorded(caller.token, tuple(kwargs), out, *items)
     return results if out is None else out
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_graph(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
+def outside_graph(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
     return caller(*args, out=out, **kwargs)
 
 

@@ -22,19 +22,26 @@ def derived_spec(
     results: Sequence[Pattern],
     body: Body,
     mirrors: Sequence[str] = (),
+    sliced: str = "",
 ) -> Spec:
-    """Its parameters are the `leading` arrays, and then those of `spec`, whose axes are `arguments`."""
+    """Its parameters are the `leading` arrays, and then those of `spec`, whose axes are `arguments`.
+
+    The arrays hold only a slice of the axis `sliced`, so it is not taken as empty where they have none of it.
+    """
     own = spec.parameters.parameters
     first = next(iter(own.values())).kind
     kind = min(first, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     added = [inspect.Parameter(_unused(parameter, own), kind) for parameter in leading]
 
     def function(*args: Any, **kwargs: Any) -> Sequence[Value | None]:
+        scope = current_scope()
         values = spec.parameters.bind(*args[len(added) :], **kwargs).arguments
         arrays = [value for value in values.values() if isinstance(value, Value) and not value.weak]
         if all(value.nodes[0].dtype != "float64" for value in arrays):
-            current_scope().default_float = "float32"  # The new arguments have no say in it.
+            scope.default_float = "float32"  # The new arguments have no say in it.
+        empty, scope.empty = scope.empty, scope.empty - {sliced}
         returned = spec.call_function(spec.function, values)
+        scope.empty = empty
         items = returned if isinstance(returned, tuple | list) else [returned]
         return body(args[: len(added)], values, [None if item is None else as_value(item).settled() for item in items])
 

@@ -12,9 +12,12 @@ from scanfold.runtime.dispatch import Dispatcher
 from scanfold.runtime.specs import Spec
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from scanfold.compiled import Compiled
     from scanfold.schedules.steps import Schedule
     from scanfold.schedules.tuner import Report
+    from scanfold.sharding import Sharded
     from scanfold.verification import Verification
 
 
@@ -97,6 +100,12 @@ class Kernel(Caller):
         from scanfold.tuning import tune
 
         return tune(*self._gathered(args, kwargs, backward), target, budget)
+
+    def sharded(self, over: str, group: ProcessGroup | None = None) -> Sharded:
+        """The kernel for ranks of `torch.distributed` that each hold a consecutive slice of the axis `over`."""
+        from scanfold.sharding import Sharded
+
+        return Sharded(self.spec, over, group)
 
 
 def kernel(

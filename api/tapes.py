@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from scanfold.backward import differentiate, is_differentiable
+from scanfold.backward import is_differentiable
 from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.arrays import describe, is_tensor, normalized
 
@@ -23,7 +23,7 @@ class Tape:
         spec, self.keywords = caller.spec, tuple(keywords)
         values = spec.gather(*split(items, keywords))
         names = [*list(values)[: len(items) - len(keywords)], *keywords]
-        self.derivative = derivative = differentiate(spec, values, [names[at] for at in wanted])
+        self.derivative = derivative = caller.derivative(values, [names[at] for at in wanted])
         self.forward, self.backward = caller.forward_of(derivative), caller.backward_of(derivative)
         self.wanted = [names.index(name) for name in derivative.backward.mirrors]
         arrays = [at for at, name in enumerate(names) if name in spec.array_names and items[at] is not None]

@@ -32,6 +32,6 @@ def is_plain(items: Sequence[Any]) -> bool:
 
 def is_opaque(items: Sequence[Any]) -> bool:
     """Whether a call must go through torch's dispatcher: it is being traced, or a tensor's class handles it."""
-    if _len_torch_dispatch_stack() or _is_tracing():
+    if _len_torch_dispatch_stack():
         return True
     return any(type(item) is not Tensor and type(item) is not Parameter and isinstance(item, Tensor) for item in items)

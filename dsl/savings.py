@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from scanfold.dsl import dtypes
+from scanfold.dsl.cotangents import varying
 from scanfold.dsl.gradients import Seed, gradients
 from scanfold.dsl.ir import Array, Fold, Input, Map, Node, Program, State, substitute, walk
 from scanfold.dsl.merges import is_float
@@ -20,11 +21,13 @@ _TYPICAL_LENGTH = 64
 class Savings:
     """
     states:   places among `final_states`.
+    sloped:   those of them that the gradients have a slope by, and so a second derivative passes through.
     results:  the names of results.
     reads:    the names of the arguments that the backward still needs.
     """
 
     states: tuple[int, ...]
+    sloped: tuple[int, ...]
     results: tuple[str, ...]
     reads: frozenset[str]
 
@@ -36,7 +39,7 @@ def final_states(roots: Iterable[Node]) -> list[State]:
 
 
 def nothing(program: Program) -> Savings:
-    return Savings((), (), frozenset(array.name for array in program.arrays))
+    return Savings((), (), (), frozenset(array.name for array in program.arrays))
 
 
 def choose(program: Program, wanted: Collection[str]) -> Savings:
@@ -50,22 +53,30 @@ def choose(program: Program, wanted: Collection[str]) -> Savings:
         if is_float(store.value)
     ]
 
-    def backward(results: Sequence[str]) -> list[Node]:
+    def backward(results: Sequence[str]) -> tuple[Node, ...]:
         known = [*small, *(store.value for store in program.stores if store.array.name in results)]
-        kept = {node: _stand_in(f"kept.{at}", node, sorted(node.axes)) for at, node in enumerate(known)}
-        return list(walk(substitute(gradients(seeds, inputs, known=known), kept)))
+        return substitute(gradients(seeds, inputs, known=known), {node: _kept(node) for node in known})
 
     results: list[str] = []
     best = backward(results)
     for store in program.stores:
         exact = store.array.dtype == store.value.dtype and store.value.axes == set(store.array.axes)
         if exact and is_float(store.value) and store.value not in small and store.value.args:
-            nodes = backward([*results, store.array.name])
-            if _cost(nodes) + _LEAST_GAIN * _TYPICAL_LENGTH ** rank(store.value.axes) <= _cost(best):
-                best, results = nodes, [*results, store.array.name]
-    reads = frozenset(node.array.name for node in best if isinstance(node, Input))
-    states = tuple(finals.index(state) for at, state in enumerate(small) if f"kept.{at}" in reads)
-    return Savings(states, tuple(results), reads & {array.name for array in program.arrays})
+            roots = backward([*results, store.array.name])
+            if _cost(roots) + _LEAST_GAIN * _TYPICAL_LENGTH ** rank(store.value.axes) <= _cost(best):
+                best, results = roots, [*results, store.array.name]
+    kept = {state: _kept(state) for state in small if _kept(state) in set(walk(best))}
+    sloped = [state for state, node in kept.items() if is_float(node) and varying(best, {node}).intersection(best)]
+    further = [Seed(state, _kept(state), state.axes) for state in sloped]
+    second = substitute(gradients(further, inputs), kept)
+    reads = {
+        node.array.name for node in walk((*best, *second)) if isinstance(node, Input) and node.array in program.arrays
+    }
+    return Savings(tuple(map(finals.index, kept)), tuple(map(finals.index, sloped)), tuple(results), frozenset(reads))
+
+
+def _kept(node: Node) -> Node:
+    return _stand_in(f"kept.{node.digest}", node, sorted(node.axes))
 
 
 def _stand_in(name: str, node: Node, axes: Iterable[str]) -> Node:
@@ -81,7 +92,7 @@ def _is_small(state: State, arrays: Sequence[Array]) -> bool:
     return any(state.axes <= set(array.axes) and rank(least) < rank(array.axes) for array in arrays)
 
 
-def _cost(nodes: Iterable[Node]) -> int:
+def _cost(roots: Iterable[Node]) -> int:
     def each(node: Node) -> int:
         if isinstance(node, Map):
             return PRIMITIVES[node.primitive].cost
@@ -89,4 +100,4 @@ def _cost(nodes: Iterable[Node]) -> int:
             return sum(each(part) for part in walk(node.merge.results))
         return _READ_COST * dtypes.itemsize(node.array.dtype) // 4 if isinstance(node, Input) else 0
 
-    return sum(each(node) * int(_TYPICAL_LENGTH ** rank(node.axes)) for node in nodes)
+    return sum(each(node) * int(_TYPICAL_LENGTH ** rank(node.axes)) for node in walk(roots))
