@@ -19,6 +19,7 @@ _MOST = {"threads": MAX_THREADS, "along": MAX_THREADS, "inner": MAX_THREADS, "it
 _MOST |= {"staged": 64, "repeats": 1024, "blocks": 1 << 30}
 _MOST_UNROLLED = 512  # The values of one node that a thread may have, however many of them spill.
 _STREAMED_ITEMS = 16
+_MANY_REGISTERS = 144
 
 
 def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
@@ -50,7 +51,9 @@ def estimate(
 
 def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> list[Step]:
     assert isinstance(schedule, CudaSchedule)
-    return [Step(*step) for step in cuda_steps.steps_of(launch, sizes, schedule)]
+    steps = cuda_steps.steps_of(launch, sizes, schedule)
+    costs = zip(steps, cuda_costs.costs_of(steps, sizes, device_of(target)), strict=True)
+    return [Step(part, replace(tiling, roomy=cost.registers > _MANY_REGISTERS)) for (part, tiling), cost in costs]
 
 
 def _mistake(schedule: CudaSchedule, device: Device) -> str | None:

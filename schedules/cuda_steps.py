@@ -57,7 +57,7 @@ def _plain(launch: Launch, sizes: Sizes, main: CudaSchedule) -> CudaSchedule:
     """The kernels that merge parts, or only redo rows, are small, and need no choice."""
     inner, rows = main.inner if launch.inner else 1, doubled(volume(launch.parallel, sizes))
     threads, spread = max(_SMALL_BLOCK, inner), volume(dict(launch.inner), sizes) // inner
-    items = max(1, (8 if launch.stores else 16) // doubled(spread))
+    items = max(1, 8 // doubled(spread))
     along = min(threads // inner, max(1, doubled(sizes[launch.sweep]) // items)) if launch.stores else 1
     lead = next(iter(streams(launch, sizes)), None)
     axes = row_axes(launch, sizes, lead)

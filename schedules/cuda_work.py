@@ -243,9 +243,10 @@ def _trip(launch: Launch, tiling: Tiling, trip: Pass | None) -> Trip:
         elif ordered:
             each_round += merge * sweep.count + (step + _PLAIN * words) * (steps + 2) * sweep.chunks + exchange
             each_round += _total(_merging(launch, fold, False).carried, layout) * sweep.count * (fold in launch.scans)
-            registers += words * (sweep.chunks + 2) + 2 * carried * (not tiling.held)
+            registers += words * (sweep.chunks + 3) + 2 * carried * (not tiling.held)
             waits += 40 * steps + 200 * (spread.warps > 1)
-            passing = max(passing, _total(_merging(launch, fold, False).words, layout).issued * sweep.count - loaded)
+            elements = _total(_merging(launch, fold, False).words, layout).issued * sweep.count
+            passing = max(passing, 0 if all(isinstance(node, Input) for node in fold.elements) else elements - loaded)
         else:
             each_round += _led(launch, fold, layout) if fold.merge.leader else merge * sweep.count
             once += step * steps + exchange

@@ -73,9 +73,10 @@ def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Ext
     parameters = block.parameters
     declarations = (f"    {p.c_type}{' __restrict__' * p.c_type.endswith('*')} {p.name}" for p, _ in parameters)
     cluster = f" __cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else ""
+    bounds = f"{tiling.threads}, 1" if tiling.roomy else tiling.threads
     source = "".join(
         [
-            f'extern "C" __global__ void __launch_bounds__({tiling.threads}){cluster} {name}(\n',
+            f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {name}(\n',
             ",\n".join(declarations) + ") {\n",
             "  extern __shared__ __align__(16) unsigned char shared[];\n" if block.shared_bytes else "",
             block.builder.print_body([value for _, value in parameters], arch),

@@ -84,7 +84,8 @@ class CudaBuilder(Builder):
         return Value(self, tirx.Var(name, dtype), dtype)
 
     def registers(self, dtype: str, count: Number, name: str) -> Registers:
-        return Registers(self, self.local(dtype, int(count), name), dtype, int(count))
+        """At least two long, since a buffer of one is printed as a plain variable."""
+        return Registers(self, self.local(dtype, max(2, int(count)), name), dtype, int(count))
 
     @contextmanager
     def loop(self, count: Value | Number, name: str = "i") -> Iterator[Value]:

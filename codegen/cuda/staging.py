@@ -39,18 +39,17 @@ class SharedTile:
         """Makes the tile read the value from here."""
         builder, dtype = self.block.builder, self.node.dtype
         base, width = self._base(tile, shift), self._width(tile)
-        vectors: dict[int, list[Value]] = {}
 
         def read(offset: int) -> Value:
             if width == 1:
                 return self.block.load(self.pointer, base + offset, dtype).held("staged")
             start = offset - offset % width
-            if start not in vectors:
+            if (self.node, start) not in tile.vectors:
                 words = words_for(builder, dtype, width, "vector")
                 at, always = builder.int(0), builder.flag(True)
                 builder.do(f"sf_load_vector<{width}>", words.pointer, at, self.pointer, base + start, always)
-                vectors[start] = [element(words, index, dtype).held("staged") for index in range(width)]
-            return vectors[start][offset % width]
+                tile.vectors[self.node, start] = [element(words, index, dtype).held("staged") for index in range(width)]
+            return tile.vectors[self.node, start][offset % width]
 
         def value(point: Point) -> Value:
             offsets = (self._offset(tile, point) + copy * self.shelf.size for copy in range(self.shelf.copies))

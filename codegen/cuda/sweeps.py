@@ -77,6 +77,10 @@ class Sweep:
         """Item by item, so that a state's registers are free again as soon as its users have had it."""
         progress = {fold: self.runs[fold].enter(tile, carries[fold]) for fold in self.launch.folds if fold in carries}
         advancing = {fold: found for fold, found in progress.items() if self.tiling.held or fold not in trip.replayed}
+        if self.tiling.rounds and trip.replayed:
+            for fold in trip.replayed:
+                progress[fold].finish()
+            tile.forget_cheap_values()
         for item in range(self.spread.count)[:: -1 if trip.reverse else 1]:
             for found in advancing.values():
                 found.visit(item)

@@ -62,6 +62,7 @@ class Tile:
         self.values: dict[tuple[Node, Point], Value] = dict(within.values) if within else {}
         self.sources: dict[Node, Source] = dict(within.sources) if within else {}
         self.transfers: dict[Array, Transfer] = dict(within.transfers) if within else {}
+        self.vectors: dict[tuple[Node, int], list[Value]] = {}  # Those read from shared memory, by their offsets.
 
     def inside(self, windows: Mapping[str, Window]) -> "Tile":
         """The tile with these windows in place of its own."""
@@ -89,6 +90,14 @@ class Tile:
             if sweep not in node.axes and node not in stop:
                 for point in self.layout.points(node.axes):
                     self.value(node, point)
+
+    def forget_cheap_values(self) -> None:
+        """What is needed again is then read from shared memory again, and does not take up registers meanwhile."""
+        self.vectors.clear()
+        for node, point in list(self.values):
+            cheap = is_map(node, "add", "sub", "mul", "neg") or (node in self.sources and not isinstance(node, State))
+            if cheap and self.launch.sweep in node.axes:
+                del self.values[node, point]
 
     def store(self, stores: Sequence[Store], wanted: Value, adding: Value | None = None) -> None:
         """Writes the parts of one array, from one of the threads that have each value. It adds where `adding`."""
