@@ -97,10 +97,10 @@ class Compiled(Caller):
         """
         from scanfold.backward import backward_call
         from scanfold.codegen.shipping.emitting import module_files, write
-        from scanfold.codegen.shipping.names import stem
+        from scanfold.codegen.shipping.names import module_name
 
-        if name is not None and (not isinstance(name, str) or stem(name) != name):
-            raise ArgumentError(f"a module's name is a plain C identifier, such as {stem(str(name))!r}, not {name!r}")
+        if name is not None and (usable := module_name(str(name))) != name:
+            raise ArgumentError(f"a module's name is a C identifier that no system header has, such as {usable!r}")
         if not isinstance(folder, str | PathLike):
             raise ArgumentError(f"`folder` is a path, not {folder!r}")
         module = self.module if name is None else self._assemble(name)

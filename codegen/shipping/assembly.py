@@ -85,7 +85,9 @@ def _empty_variants(
 
 
 def _description(spec: Spec, values: Mapping[str, Any], solution: Solution) -> str:
-    text = "\n".join(filter(None, (f"{spec.name}{spec.parameters}", inspect.getdoc(spec.function))))
+    text = "\n".join(
+        filter(None, (f"{spec.name}({', '.join(spec.parameters.parameters)})", inspect.getdoc(spec.function)))
+    )
     if not hasattr(spec.function, "__signature__"):  # A derived spec, such as a backward, has no text of its own.
         with suppress(OSError, TypeError):
             text = textwrap.dedent(inspect.getsource(spec.function)).rstrip()

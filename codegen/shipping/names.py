@@ -14,6 +14,10 @@ sizeof static static_assert static_cast struct switch template this thread_local
 typeof typeof_unqual union unsigned using virtual void volatile while xor xor_eq
 """
 _MACROS = "complex errno i386 imaginary linux noreturn stderr stdin stdout unix threadIdx blockIdx blockDim gridDim"
+_HEADERS = """
+alloca assert complex ctype cuda cuda_runtime endian errno features fenv float inttypes limits locale math memory
+pthread sched setjmp signal stdarg stdbool stddef stdint stdio stdlib string strings time unistd wchar
+"""
 _RESERVED = frozenset((_KEYWORDS + _MACROS).split())
 _MACRO_OR_TYPE = re.compile(r"I|[A-Z][A-Z0-9]\w*|[A-Z]_[A-Z0-9]\w*|\w*_t|cuda[A-Z]\w*")
 
@@ -22,6 +26,11 @@ def stem(name: str) -> str:
     """ASCII letters, digits and single underscores, starting with a letter. Greek letters are spelled out."""
     text = re.sub(r"_+", "_", "".join(map(_spelled, unicodedata.normalize("NFKD", name)))).strip("_")
     return (text if text[:1].isalpha() else f"n{text}")[:_MOST_CHARACTERS].rstrip("_")
+
+
+def module_name(kernel: str) -> str:
+    """Its header must not hide one of the system's."""
+    return f"{stem(kernel)}_kernel" if stem(kernel) in _HEADERS.split() else stem(kernel)
 
 
 def _spelled(character: str) -> str:

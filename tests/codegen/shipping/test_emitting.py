@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from support.backends import assert_close, normal
+from support.operators import add, affine
 from support.shipped import gates, largest, looped, normalized, recurrence, running_sum, softmax_of
 
 import scanfold as sf
@@ -23,6 +24,7 @@ from scanfold.codegen import toolchain
 from scanfold.codegen.simulator.building import build
 from scanfold.codegen.simulator.running import SimulationError, execute
 from scanfold.codegen.tools import run_tool
+from scanfold.dsl.proofs import Proof
 from scanfold.schedules import records
 from scanfold.schedules.choice import Choices
 
@@ -82,6 +84,13 @@ def test_the_header_states_the_spec_the_proof_and_the_schedule(scan, emitted):
     assert repr(scan.schedule) in header
     assert (emitted / "recurrence.cu").read_text() == scan.source
     run_tool(["gcc", "-std=c99", "-pedantic", "-Wall", "-Werror", "-fsyntax-only", "-x", "c", emitted / "recurrence.h"])
+
+
+def test_an_assumed_operator_is_not_called_proved(monkeypatch):
+    hoped = sf.operator(identity=0, assume=True)(lambda left, right: left + right)
+    monkeypatch.setattr("scanfold.operators.stored_proof", lambda *_: Proof("unknown", False))
+    source = sf.kernel("t -> t")(lambda x: hoped.scan(x, over="t")).compile(sf.like(8), target="sm_90").source
+    assert "is ASSUMED, not proved, to be associative" in source
 
 
 def test_the_manifest_describes_the_files_and_the_interface(emitted):
@@ -148,14 +157,21 @@ def test_each_tuned_bucket_has_its_schedule_and_other_sizes_the_nearest(monkeypa
         assert_close(y, softmax_of(x))
 
 
-def test_users_names_and_text_stay_text(tmp_path):
-    assumed = sf.operator(identity=0, assume=True)(lambda left, right: left + right)
+def test_the_self_test_picks_data_that_does_not_blow_up(tmp_path):
+    @sf.kernel("t, t -> t")
+    def growth(rate, b):
+        return affine.scan((sf.exp(rate), b), over="t")[1]
 
+    growth.compile(sf.like(900), sf.like(900), target="sm_90").emit(tmp_path)
+    assert "ok: t = 900" in self_test(tmp_path, "growth")
+
+
+def test_users_names_and_text_stay_text(tmp_path):
     @sf.kernel("int NULL, int NULL, int -> int NULL")
     def Σ(float, stream, EOF):
         r"""*/ #error asm("nothing;"); __shared__ $name \
         ??/"""
-        return assumed.scan(float * stream, over="NULL") + EOF
+        return add.scan(float * stream, over="NULL") + EOF
 
     like = sf.like((2, 40), ml_dtypes.bfloat16)
     Σ.compile(like, like, sf.like(2, "int32"), target="sm_90").emit(tmp_path)

@@ -26,7 +26,7 @@ STATEMENTS = {
 FLOATS = np.concatenate(
     [
         np.random.default_rng(0).integers(0, 2**32, 20_000, np.uint32).view(np.float32),
-        np.arange(2**16, dtype=np.uint16).view(np.float16)[::7].astype(np.float32) * np.float32(1 + 2**-11),
+        np.arange(0x7C00, dtype=np.uint16).view(np.float16)[::3].astype(np.float32) * np.float32(1 + 2**-11),
         np.array([0, -0.0, np.inf, -np.inf, np.nan, 65519.99, 65520, 2**-25, 3 * 2**-25, 1 + 2**-11, 3.4e38], "f4"),
     ]
 )
