@@ -75,7 +75,8 @@ def gains(merge: Merge, fields: Iterable[int]) -> tuple[Node, ...]:
     """
     found: list[Node] = []
     carried = [field for field in merge.closure(fields, ("left",)) if is_float(merge.left[field])]
-    for result in unguarded([merge.results[field] for field in carried]):
+    results = unguarded([merge.results[field] for field in carried])
+    for result in filter(is_float, walk(results, lambda node: not is_map(node, "where", *SELECTIONS))):
         for form in filter(None, (affine_form(result, merge.left[field]) for field in carried)):
             slope = form[0]
             while is_map(slope, "where") and any(isinstance(arg, Const) for arg in slope.args[1:]):

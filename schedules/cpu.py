@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 from functools import lru_cache
 
 from scanfold.dsl.errors import ArgumentError
-from scanfold.dsl.ir import rewrite
+from scanfold.dsl.ir import Input, rewrite
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
@@ -161,10 +161,13 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
     if reorders:
         fast = rewrites.widen_where(fast, lambda fold: algebra.is_coupled(fold.merge) and not fold.merge.commutative)
     fast = cpu_rewrites.with_bounded_exps(fast, launch)
-    fast = hazards.checked(
-        cpu_rewrites.with_narrow_positions(fast) if short else fast, launch, None if split else lanes
+    fast = cpu_rewrites.with_narrow_positions(fast) if short else fast
+    # The float64 states of parts have the range for any product of float32 gains, but not of float64 ones.
+    unbounded = split and any(
+        isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )
-    parts = split_sweep(fast, split) if split else [fast]
+    fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1))
+    parts = split_sweep(fast, split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 
 

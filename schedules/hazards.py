@@ -70,8 +70,12 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
     for state in launch.nodes:
         if isinstance(state, State) and state.fold is fold and algebra.is_float(state):
             yield from _overflow(state, merge.identity[state.field])
+    widened = all(
+        isinstance(node, Const) or (is_map(node, "cast") and node.args[0].dtype == "float32") or node.dtype != "float64"
+        for node in fold.elements
+    )
     for gain in _gains(fold, used):
-        if not (wide and gain.dtype == "float32"):
+        if not (wide if gain.dtype == "float32" else widened):
             yield _underflow(gain, fold.axis, span)
 
 
@@ -100,8 +104,9 @@ def _overflow(state: State, identity: Node) -> Iterator[Node]:
 def _gains(fold: Fold, used: tuple[int, ...]) -> list[Node]:
     gains = substitute(algebra.gains(fold.merge, used), dict(zip(fold.merge.right, fold.elements, strict=True)))
     varying = [apply("abs", gain) for gain in dict.fromkeys(gains) if not isinstance(gain, Const)]
-    if len(varying) < 2:
+    if len(varying) < 2 or not algebra.is_coupled(fold.merge):
         return varying
+    # A matrix often has zeros, so only its largest entry counts.
     return [reduce(lambda a, b: apply("fmax", a, b), varying)]
 
 

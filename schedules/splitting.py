@@ -3,14 +3,18 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from scanfold.dsl.ir import Fold, Input, Node, State, Store, View, digest, substitute, walk
+from scanfold.dsl.ir import Fold, Input, Node, State, Store, View, cast, digest, substitute, walk
+from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo, Split, workspace_array
 
+_ENDS: tuple[View, ...] = ("before", "final")
 
-def split_sweep(launch: Launch, span: int) -> list[Launch]:
+
+def split_sweep(launch: Launch, span: int, wide: bool = False) -> list[Launch]:
     """Launches that together do the work of `launch`, with `span` positions of the sweep to a row.
 
     Those with a `split` sweep the data. The others sweep the axis `split.part`, merging states, or only redo rows.
+    With `wide`, the parts' states of folds that have gains are kept and merged in float64.
     """
     tag = digest(launch.writes)[:6]
     split = Split(launch.sweep, span, f"part.{tag}")
@@ -35,21 +39,27 @@ def split_sweep(launch: Launch, span: int) -> list[Launch]:
         merge, live = fold.merge, fold.merge.closure(launch.used_fields(fold))
         elements, initial = substitute(fold.elements, given), substitute(fold.initial, given)
         partial = Fold(merge, fold.axis, elements, merge.identity, fold.reverse).states("final")
+        across = Fold(merge, split.part, partial, initial, fold.reverse)
+        across = algebra.widened(across) if wide and algebra.gains(merge, live) else across
         totals = tuple(
-            spill(sweeping[level - 1], node, True) if field in live else merge.identity[field]
-            for field, node in enumerate(partial)
+            spill(sweeping[level - 1], node, True) if field in live else across.merge.identity[field]
+            for field, node in enumerate(across.elements)
         )
-        across = Fold(merge, split.part, totals, initial, fold.reverse)
+        across = replace(across, elements=totals)
+        before, final = (
+            [cast(state, own.dtype) for state, own in zip(across.states(view), merge.identity, strict=True)]
+            for view in _ENDS
+        )
         starts = list(merge.identity)
         for field in merge.closure(launch.used_fields(fold), ("left",)) if fold in launch.scans else ():
-            starts[field] = spill(merging[level], State(across, field, "before"), True)
+            starts[field] = spill(merging[level], before[field], True)
         resumed = Fold(merge, fold.axis, elements, tuple(starts), fold.reverse)
         views: tuple[View, ...] = ("before", "after")
         for field in live:
             given |= {State(fold, field, view): State(resumed, field, view) for view in views}
             if State(fold, field, "final") in launch.nodes:
-                place = given[State(fold, field, "final")] = spill(merging[level], State(across, field, "final"), False)
-                merged[place] = State(across, field, "final")
+                place = given[State(fold, field, "final")] = spill(merging[level], final[field], False)
+                merged[place] = final[field]
 
     stores, last = list(launch.stores), []
     if launch.redo:

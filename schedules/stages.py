@@ -206,7 +206,8 @@ class _Stager:
         nodes = (*elements.values(), *(fold.initial[index] for index in live))
         domain = self._chip(axis for node in nodes for axis in node.axes) | {fold.axis}
         wide = algebra.accumulating(merge) if fold.axis == sweep else frozenset()
-        if domain & self.inner and not tree:  # Here arithmetic is the bound, and what decays does not drift.
+        # With inner axes arithmetic is the bound, and what decays does not drift. A part's own product needs the range.
+        if domain & self.inner and not tree and not self.launch.split:
             wide = frozenset(index for index in wide if not algebra.gains(merge, [index]))
         starts = (
             [self._needs([fold.initial[index]], domain - {fold.axis}) for index in live] if fold.axis != sweep else []

@@ -219,6 +219,8 @@ class _Line:
         if node in self.stage.sources:
             return self.scratch.load(self.stage.sources[node], point, node.axes).to(node.dtype).held()
         match node:
+            case Map("cast", (State() as state,), "float64") if state in self.stage.sources:  # Its carry may be wide.
+                return self.scratch.load(self.stage.sources[state], point, state.axes).to("float64").held()
             case Map("cast", (Index(axis),), "int32"):
                 start = arrays.position(axis, point).to("int32")
                 return self.machine.ramp(start, point.width if axis == point.lane else 1).held()
