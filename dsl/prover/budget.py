@@ -15,7 +15,7 @@ class OutOfReach(Exception):
 
 class Budget:
     def __init__(self, seconds: float) -> None:
-        self._end = thread_time() + seconds
+        self.renew(seconds)
 
     @property
     def left(self) -> float:
@@ -24,6 +24,9 @@ class Budget:
     def check(self) -> None:
         if self.left <= 0:
             raise OutOfTime
+
+    def renew(self, seconds: float) -> None:
+        self._end = thread_time() + seconds
 
     def part(self, seconds: float) -> Budget:
         return Budget(min(seconds, self.left))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress, count
 
 from scanfold.dsl.prover import terms
 from scanfold.dsl.prover.atoms import Algebra, Atom, RingIsFull, Stale
-from scanfold.dsl.prover.budget import Budget
+from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.exact import Point
 from scanfold.dsl.prover.feasibility import Feasibility
 from scanfold.dsl.prover.points import Sampler
@@ -38,8 +39,14 @@ class _Search:
         self._algebra = Algebra(size, budget)
         self._feasibility = Feasibility(self._algebra, budget, patience=budget.left / 10)
         self._case, self._pending = _Case(), [_Case()]
+        self._complete = True
         self._values: dict[Term, Ratio] = {}
         self._truths: dict[Term, bool] = {}
+
+    @property
+    def hurried(self) -> bool:
+        """Whether z3 was cut short, so that a fresh search with more time may find fewer cases."""
+        return self._feasibility.hurried
 
     def run(self) -> Answer:
         premises = self._question.premises
@@ -48,18 +55,31 @@ class _Search:
             early += premises
         # Premises with many cases of their own are opened only where the goal fails without them.
         claim = terms.any_of([*(~part for part in early), self._question.goal, *(~part for part in premises)])
-        sampler, complete = None, True
         while self._pending:
             self._case = self._pending.pop()
-            if self._holds(claim) or (example := self._feasibility.example(self._case.facts)) is None:
-                continue
-            near: Point = {**example, **self._case.flags}
-            sampler = sampler or Sampler(self._question)
-            point = near if self._question.fails_at(near) else sampler.search(4, self._budget, near)
+            try:
+                point = None if self._holds(claim) else self._counterexample()
+            except OutOfTime:
+                self._pending.append(self._case)
+                raise
             if point is not None:
                 return Answer("refuted", point)
-            complete &= self._separate_ties()
-        return PROVED if complete else LATE if self._feasibility.hurried else UNKNOWN
+        return PROVED if self._complete else LATE if self.hurried else UNKNOWN
+
+    def _counterexample(self) -> Point | None:
+        """For a case in which the claim fails. With none, the case is dropped if it cannot occur, or split further."""
+        example = self._feasibility.example(self._case.facts)
+        if example is None:
+            return None
+        near: Point = {**example, **self._case.flags}
+        point = near if self._question.fails_at(near) else self._sampler.search(4, self._budget, near)
+        if point is None:
+            self._complete &= self._separate_ties()
+        return point
+
+    @cached_property
+    def _sampler(self) -> Sampler:
+        return Sampler(self._question)
 
     def _holds(self, claim: Term) -> bool:
         while True:
@@ -250,11 +270,28 @@ class _Search:
         return algebra.floor(x)
 
 
+class Cases:
+    """The method for one question. Called again after `OutOfTime`, it goes on with the cases that are left."""
+
+    def __init__(self) -> None:
+        self._budget, self._size = Budget(0), 0
+        self._search: _Search | None = None
+
+    def __call__(self, question: Question, budget: Budget) -> Answer:
+        self._budget.renew(budget.left)
+        spare = 0 if all(term.op in terms.PIECEWISE_RATIONAL for term in question.terms) else 16
+        self._size = self._size or 8 * ((len(question.variables) + spare) // 8 + 1)
+        while True:
+            if self._search is None or self._search.hurried:
+                self._search = _Search(question, self._size, self._budget)
+            try:
+                answer = self._search.run()
+            except RingIsFull:
+                self._search, self._size = None, 2 * self._size
+            else:
+                self._search = None
+                return answer
+
+
 def by_cases(question: Question, budget: Budget) -> Answer:
-    spare = 0 if all(term.op in terms.PIECEWISE_RATIONAL for term in question.terms) else 16
-    size = 8 * ((len(question.variables) + spare) // 8 + 1)
-    while True:
-        try:
-            return _Search(question, size, budget).run()
-        except RingIsFull:
-            size *= 2
+    return Cases()(question, budget)

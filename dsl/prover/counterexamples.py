@@ -78,7 +78,7 @@ def _hidden_difference(x: Extended, y: Extended, value: Evaluation) -> str:
         first, difference = value.rational(x.value), abs(Fraction(value.rational(x.value - y.value)))
     except OutOfReach:
         return ""
-    if difference > abs(first) / 10**9:
+    if difference > abs(Fraction(first)) / 10**9:
         return ""
     return f"They differ by {_DIGITS.divide(difference.numerator, difference.denominator):.2g}."
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from scanfold.dsl.prover.budget import Budget, OutOfReach, OutOfTime
-from scanfold.dsl.prover.cases import by_cases
+from scanfold.dsl.prover.cases import Cases
 from scanfold.dsl.prover.formulas import by_arithmetic, by_bits
 from scanfold.dsl.prover.points import Sampler
 from scanfold.dsl.prover.questions import LATE, PROVED, UNKNOWN, Answer, Question
+from scanfold.dsl.prover.ranges import without_needless_wrapping
 from scanfold.dsl.prover.terms import BITWISE, PIECEWISE_LINEAR, TRUE, Term
 from scanfold.dsl.prover.thresholds import by_thresholds
 from scanfold.dsl.prover.valuations import by_valuations
@@ -46,20 +47,22 @@ def _methods(question: Question) -> list[Method]:
         solving.insert(0, by_bits)
     linear = all(map(_is_linear, question.terms)) and {"max", "where", "less", "mod", *BITWISE}.intersection(ops)
     if linear or (ops.count("max") > 12 and not {"exp", "log", "inverse"}.intersection(ops)):
-        return [_sampling(4), *solving, by_cases, _sampling(1500)]
-    return [_sampling(4), by_cases, *solving, _sampling(1500)]
+        return [_sampling(4), *solving, Cases(), _sampling(1500)]
+    return [_sampling(4), Cases(), *solving, _sampling(1500)]
 
 
 def decide(questions: Sequence[Question], budget: Budget) -> list[Answer]:
     """An answer for each. It stops at the first refutation, and a hard question does not keep it from a later one."""
     answers = [PROVED if question.goal is TRUE else LATE for question in questions]
     waiting: dict[int, list[Method]] = {at: [] for at, answer in enumerate(answers) if answer is LATE}
-    turn = _FIRST_TURN
+    questions, turn = list(questions), _FIRST_TURN
     while waiting and budget.left > 0:
         for at in list(waiting):
             if budget.left <= 0:
                 break
-            waiting[at] = waiting[at] or _methods(questions[at])
+            if not waiting[at]:
+                questions[at] = without_needless_wrapping(questions[at])
+                waiting[at] = _methods(questions[at])
             answers[at] = _take_turns(questions[at], waiting[at], budget, turn)
             if answers[at].status == "refuted":
                 return answers

@@ -152,7 +152,7 @@ def _sign(x: Any) -> int:
 
 
 def _modest(x: Any, limit: int = _LARGEST_ARGUMENT) -> Any:
-    if (abs(x) if isinstance(x, Rational) else abs(x).b) > limit:
+    if not -limit <= _ends(x)[0] <= _ends(x)[1] <= limit:
         raise OutOfReach
     return x
 

@@ -175,7 +175,8 @@ def where(condition: Term, a: Term, b: Term) -> Term:
     if condition.op == "not":
         return where(~condition, b, a)
     if a.sort != "flag":
-        return _make("where", (condition, a, b), _common_sort(a, b), a.signs | b.signs)
+        chosen = POSITIVE if condition.op == "less" and condition.args == (NOUGHT, a) else a.signs
+        return _make("where", (condition, a, b), _common_sort(a, b), chosen | b.signs)
     if a.op == "truth":
         return condition | b if a.value else ~condition & b
     if b.op == "truth":

@@ -1,4 +1,4 @@
-"""Evaluates IR in fractions, sharing no code with the prover. Irrational functions are taken to 150 digits."""
+"""Evaluates IR in fractions, sharing no code with the prover. Irrational functions are taken to 600 digits."""
 
 import math
 import operator
@@ -20,7 +20,7 @@ def _irrational(name, domain=lambda x: True):
             raise Undefined
         if isinstance(x, float) or (name == "log" and x == 0):
             return float(getattr(mpmath, name)(float(x)))
-        with mpmath.workdps(150):
+        with mpmath.workdps(600):
             value = getattr(mpmath, name)(mpmath.mpf(x.numerator) / x.denominator)
             return Fraction(*map(int, mpmath.libmp.to_rational(value._mpf_)))
 

@@ -164,6 +164,7 @@ listed(ASSOCIATIVE, "top_8", identity=(-inf,) * 8, invariant=descending)(top(8))
 listed(ASSOCIATIVE, "top_4_by_insertion", identity=(-inf,) * 4, invariant=descending)(inserted)
 listed(ASSOCIATIVE, "best_prefix", identity=(0, -inf), fields=int)(best_prefix)
 listed(ASSOCIATIVE, "largest_magnitude", identity=0)(lambda a, b: where(abs(b) > abs(a), b, a))
+listed(ASSOCIATIVE, "largest_modulus", identity=0, fields=complex)(lambda a, b: where(abs(b) > abs(a), b, a))
 listed(ASSOCIATIVE, "last_that_is_not_0", identity=0)(lambda a, b: where(b != 0, b, a))
 
 

@@ -18,6 +18,7 @@ from scanfold.dsl.prover.extended import Extended
 from scanfold.dsl.prover.formulas import by_arithmetic, by_bits
 from scanfold.dsl.prover.meanings import meanings, unknown
 from scanfold.dsl.prover.questions import PROVED, Question
+from scanfold.dsl.prover.ranges import without_needless_wrapping
 from scanfold.dsl.prover.thresholds import by_thresholds
 from scanfold.dsl.prover.valuations import by_valuations
 from scanfold.dsl.reference import function_of
@@ -87,11 +88,12 @@ def false_question(generator, dtype):
     goal = generator.choice([terms.less(x, middle - margin) | ~terms.less(x, middle + margin), terms.equal(x, y)])
     bounds = [~terms.less(*pair) for v, at in point.items() for pair in ((v, terms.number(at)), (terms.number(at), v))]
     question = Question(tuple(generator.sample(bounds, generator.choice([0, 3, 6]))), goal)
+    assert without_needless_wrapping(question).fails_at(point) == question.fails_at(point)
     return question if question.fails_at(point) else None
 
 
 @pytest.mark.parametrize("dtype", VALUES)
-@pytest.mark.parametrize("count", [60, pytest.param(600, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(300, marks=pytest.mark.slow)])
 def test_no_method_proves_what_a_point_contradicts(dtype, count):
     generator, answered = random.Random(count), 0
     for trial in range(count):

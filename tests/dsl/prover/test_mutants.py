@@ -59,7 +59,7 @@ def contradiction(claim, commutative, generator):
         return int(np.array(int(value)).astype(dtype))
 
     def differ(first, second):
-        return any(x != y and not abs(x - y) < Fraction(1, 10**50) for x, y in zip(first, second, strict=True))
+        return any(x != y and not abs(x - y) < Fraction(1, 10**100) for x, y in zip(first, second, strict=True))
 
     def triples():
         """Each batch is drawn from a few values, so that ties are common."""

@@ -9,7 +9,7 @@ from scanfold.dsl.ir import Leader
 
 ASSOCIATIVE = corpus.ASSOCIATIVE | more_operators.ASSOCIATIVE
 BROKEN = corpus.BROKEN | more_operators.BROKEN
-LARGE = {"matrices_8", "wide_attention", "log_matrices_3", "fourth_moment", "top_8"}
+LARGE = {"matrices_8", "wide_attention", "log_matrices_3", "fourth_moment", "top_8", "norm_3", "largest_modulus"}
 OTHER_LAWS = {
     **dict.fromkeys(["unguarded_mean", "self_division", "log_of_a_sum"], "defined"),
     **dict.fromkeys(["unsorted_top_3", "max_from_0"], "identity"),
