@@ -2,14 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from scanfold import bundles, explaining, loading, plots, shapes, tuning
+from scanfold import bundles, checking, explaining, loading, plots, shapes, tuning
 from scanfold.cli import INTERRUPTED
 from scanfold.compiled import Compiled
-from scanfold.dsl.errors import ArgumentError, ScanfoldError
+from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.bundled import results_name
 from scanfold.runtime.specs import Spec
 from scanfold.schedules.costs import spell_bytes
@@ -35,22 +35,14 @@ def _call(options: Namespace, backward: bool) -> tuple[Spec, dict[str, Any]]:
 
 
 def check(options: Namespace) -> Answer:
-    entries: list[dict[str, Any]] = []
-    for name, item in loading.operators(options.spec).items():
-        try:
-            proof = item.check()
-        except ScanfoldError as error:  # The others are still worth checking.
-            entries.append({"name": name, "status": "error", "message": f"{type(error).__name__}: {error}"})
-            continue
-        example = proof.counterexample and str(proof.counterexample)
-        found = {"status": proof.status, "commutative": proof.commutative, "counterexample": example}
-        entries.append({"name": name, **found, "message": str(proof)})
-    failed = [entry["name"] for entry in entries if entry["status"] != "proved"]
-    summary = f"{len(entries) - len(failed)} of {len(entries)} proved" + f". Not proved: {', '.join(failed)}" * any(
-        failed
+    verdicts = checking.check(loading.declarations(options.spec))
+    failed = [verdict.name for verdict in verdicts if verdict.status != "proved"]
+    summary = (
+        f"{len(verdicts) - len(failed)} of {len(verdicts)} proved" if verdicts else "There is no operator to prove"
     )
-    lines = [*(entry["message"] for entry in entries), summary if entries else f"{options.spec} declares no operator"]
-    return Answer("\n\n".join(lines), {"proved": not failed, "operators": entries}, int(any(failed)))
+    summary += f". Not proved: {', '.join(failed)}" if failed else ""
+    text = "\n\n".join([*(verdict.message for verdict in verdicts), summary])
+    return Answer(text, {"proved": not failed, "operators": list(map(asdict, verdicts))}, int(bool(failed)))
 
 
 def explain(options: Namespace) -> Answer:

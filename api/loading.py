@@ -14,6 +14,8 @@ from scanfold.kernels import Kernel
 from scanfold.operators import Operator
 from scanfold.recurrences import Recurrence
 
+Declared = Operator | Recurrence | Kernel
+
 
 def kernel(reference: str) -> Kernel:
     """The name may be left out where the spec has only one kernel."""
@@ -27,21 +29,15 @@ def kernel(reference: str) -> Kernel:
     raise ArgumentError(f"{problem}. Write {place}:NAME, with one of: {', '.join(kernels)}")
 
 
-def operators(reference: str) -> dict[str, Operator | Recurrence]:
-    """Those of the whole spec, or the named one, or those of the module that declares the named kernel."""
+def declarations(reference: str) -> dict[str, Declared]:
+    """The operators, recurrences and kernels of a whole spec, or the one that is named."""
     place, name = _split(reference)
-    module = _load(place)
-    if name:
-        item = vars(module).get(name)
-        if isinstance(item, Operator | Recurrence):
-            return {name: item}
-        if not isinstance(item, Kernel):
-            raise ArgumentError(f"{place} has no operator, recurrence or kernel `{name}`")
-        module = sys.modules[item.spec.function.__module__]
-    labels: dict[Operator | Recurrence, str] = {}
-    for label, item in _members(module):
-        if isinstance(item, Operator | Recurrence):
+    labels: dict[Declared, str] = {}
+    for label, item in _members(_load(place)):
+        if isinstance(item, Declared) and name in ("", label):
             labels.setdefault(item, label if label not in labels.values() else f"{label} ({len(labels) + 1})")
+    if not labels:
+        raise ArgumentError(f"{place} has no operator, recurrence or kernel{f' `{name}`' if name else ''}")
     return {label: item for item, label in labels.items()}
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.errors import ArgumentError, SpecError
+from scanfold.dsl.errors import ArgumentError, SpecError, blaming
 from scanfold.dsl.signatures import BATCH, Pattern, Signature
 from scanfold.runtime.arrays import Like, like
 from scanfold.runtime.binding import bind
@@ -50,6 +50,13 @@ def arguments(spec: Spec, shape: str, dtype: str = "", settings: str = "", optio
         raise
 
 
+def usual_axes(spec: Spec, values: Mapping[str, Any]) -> tuple[str, ...]:
+    """Those of the signature before any shape is known. A signature that is a function may not have them."""
+    with suppress(SpecError), blaming(spec.name, spec.line):
+        return spec.signature_for({**values, **dict.fromkeys(spec.array_names)}).axes
+    return ()
+
+
 def _stand_in(shape: Shape | None, dtype: str) -> Like | float:
     if shape is None:
         return _NUMBERS.get(dtypes.kind(dtype)) or like((), dtype)
@@ -68,14 +75,15 @@ def _shapes(
 ) -> dict[str, Shape | None]:
     """Of each array that is passed; None for a number. Constants that are axes' sizes are set in `values`."""
     numbers = {name: _numbers(name, text) for name, text in entries.items()}
-    usual = spec.signature_for(values).axes
+    usual = usual_axes(spec, values)
     whole = {
         _known(spec, name, spec.array_names, "--shape"): found
         for name, found in numbers.items()
         if len(found) != 1 or (name in spec.array_names and name not in usual)
     }
     likes = {name: like(found, named.get(name, default)) for name, found in whole.items()}
-    signature = spec.signature_for(values | likes)
+    with blaming(f"the signature of {spec.name}", spec.line, "Give each array's shape, as in --shape x=4096x1024."):
+        signature = spec.signature_for(values | likes)
     sizes = {name: found[0] for name, found in numbers.items() if name not in whole}
     batch = [sizes.pop(name) for name in list(sizes) if name not in signature.axes and "..." in signature.axes]
     if unknown := [name for name in sizes if name not in signature.axes]:

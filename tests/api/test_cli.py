@@ -74,6 +74,15 @@ def test_check_exits_1_with_a_counterexample(run, spec, capsys):
     assert run("check", f"{spec}:online")[0] == 0
 
 
+def test_check_finds_an_operator_that_only_a_kernel_holds(run, spec):
+    hidden = '\nmean = sf.kernel("n -> ()")(lambda x: sf.operator(lambda a, b: (a + b) / 2).reduce(x, over="n"))\n'
+    spec.write_text(SPEC + hidden, encoding="utf-8")
+    status, found = run("check", spec)
+    assert status == 1 and [entry["status"] for entry in found["operators"]] == ["proved", "proved", "refuted"]
+    status, found = run("check", f"{spec}:softmax")
+    assert status == 0 and [entry["name"] for entry in found["operators"]] == ["online"]
+
+
 def test_check_takes_a_package(run):
     status, found = run("check", "scanfold.ops")
     assert status == 0 and len(found["operators"]) >= 4
@@ -123,6 +132,7 @@ def test_tune_stores_what_emit_then_uses(run, spec, tmp_path):
             "NameError: name 'sf' is not defined (spec: 1.py:6)",
         ),
         (SPEC.replace('== "__main__"', ""), ["check", "{}"], "exits while it is loaded"),
+        ("", ["check", "{}"], "has no operator, recurrence or kernel"),
         (SPEC.encode("utf-16"), ["check", "{}"], "Save it as UTF-8"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",

@@ -67,6 +67,13 @@ def test_a_name_that_is_both_an_axis_and_an_argument():
     assert by_axis == described(sf.ops.attention, "q=1x8x1x8,k=1x2x99x8,v=1x2x99x8")
 
 
+def test_a_signature_that_reads_its_arguments_needs_their_shapes():
+    ranked = sf.kernel(lambda x: "n -> n" if x.ndim == 1 else "r n -> r n")(lambda x: -x)
+    assert described(ranked, "x=5") == {"x": ((5,), "float32")}
+    with pytest.raises(sf.SpecError, match="Give each array's shape"):
+        described(ranked, "n=5")
+
+
 def test_constants_and_numbers():
     found = described(pooled, "b=2,g=3,h=4,t=5", "", "mode=sum")
     assert found == {"x": ((2, 12, 5), "float32"), "scale": 0.5, "g": 3, "mode": "sum"}
