@@ -164,7 +164,9 @@ def _violations(problem: Problem, values: Mapping[str, Any]) -> Iterator[str]:
         faults.append((overflow, f"an integer overflows in `{fold.merge.name}`", advice))
     evaluate = problem.evaluator(values)
     for fault, what, advice in faults:
-        axes = [axis for axis in problem.sizes if axis in fault.axes]
+        axes = [
+            axis for axis in (*problem.binding.structure.batch, *problem.binding.structure.axes) if axis in fault.axes
+        ]
         found = evaluate(fault, axes)
         if found.any():
             places = zip(axes, _place_of_greatest(found), strict=True)

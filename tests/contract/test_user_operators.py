@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import scipy.special
-from support.backends import assert_close, normal, runners, with_schedules
+from support.backends import assert_close, normal, runners, slow, with_schedules
+from support.cuda import resources
 from support.loops import affine_loop
 from support.operators import affine, moments, online, polynomial_hash, queue
 
@@ -96,6 +97,15 @@ def test_every_edge(way, kernel):
     for function in runners(way, kernel, *cases[-1][0]):
         for arguments, expected in cases:
             assert_close(function(*arguments), expected, 2e-5, note=f"shape {arguments[0].shape}")
+
+
+@pytest.mark.parametrize("target", [slow("sm_80"), "sm_90", slow("sm_100"), slow("sm_120")])
+@pytest.mark.parametrize("kernel", CASES, ids=lambda kernel: kernel.__name__)
+@pytest.mark.parametrize("shape", [(4096, 1024), slow((ROWS, EDGES[-1])), slow((8, 2**22))], ids=str)
+def test_cuda_compiles_with_no_spills(target, kernel, shape):
+    arguments = [sf.like(shape, argument.dtype) for argument in CASES[kernel](1)[0]]
+    kernels = resources(kernel.compile(*arguments, target=target))
+    assert kernels and [found.spill_bytes for found in kernels] == [0] * len(kernels)
 
 
 def test_a_loop_body_is_refused_before_anything_compiles():

@@ -1,5 +1,6 @@
 """Each example runs as a script, and what it computes matches a loop, SciPy or torch."""
 
+import doctest
 import importlib
 import re
 from pathlib import Path
@@ -12,11 +13,13 @@ import torch
 from support.backends import assert_close, normal
 from support.loops import affine_loop, selective_scan_loop
 
+ROOT = Path(__file__).parents[2]
+
 
 @pytest.fixture
 def example(monkeypatch):
     """Imports an example as Python does a script: beside the others."""
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
+    monkeypatch.syspath_prepend(ROOT / "examples")
     return importlib.import_module
 
 
@@ -116,3 +119,9 @@ def test_an_ssm_three_ways_beside_attention(example, tmp_path, capsys):
     module.main(["--lengths", "3", "4", "--plot", str(tmp_path / "scaling.png")])
     assert capsys.readouterr().out.count("KiB kept") == 8
     assert (tmp_path / "scaling.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("page", ["language.md", "operations.md"])
+def test_the_examples_in_the_manual_run_as_shown(page):
+    result = doctest.testfile(str(ROOT / "docs" / page), module_relative=False)
+    assert result.attempted and not result.failed

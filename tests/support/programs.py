@@ -17,7 +17,7 @@ from support.layouts import LAYOUTS
 
 import scanfold as sf
 
-EDGE_LENGTHS = (0, 1, 2, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 255, 257, 511, 513, 1023, 1025)
+EDGE_LENGTHS = (0, 1, 2, *(2**power + step for power in range(3, 13) for step in (-1, 0, 1)))
 SMALL_LENGTHS = (1, 2, 3, 3, 4, 5, 8, 9, 16, 17, 33)
 MAPS = (
     *("{0}", "{0}", "{0} + {1}", "{0} * sf.tanh({1})", "{0} * sf.tanh({1})", "{0} - 0.5 * {1}", "sf.sigmoid({0})"),
