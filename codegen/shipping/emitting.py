@@ -27,7 +27,7 @@ def module_files(module: Module, problem: Problem, ptx: bool, cubin: bool, libra
         f"{name}_test.cu": self_test(module),
         f"{name}.scanfold.cmake": fill("module.cmake", name=name, mark=MARK, flags=flags, number=module.arch[3:]),
     }
-    binaries = {}
+    binaries: dict[str, bytes] = {}
     if ptx or cubin:
         device = toolchain.compile_device(device_source(module.name, module.variants), module.arch)
         texts |= {f"{name}.ptx": f"// {MARK}.\n{device.ptx}"} if ptx else {}

@@ -16,7 +16,7 @@ from scanfold.codegen.shipping.interface import dense_order
 from scanfold.codegen.shipping.launcher import fill
 from scanfold.codegen.shipping.modules import MARK, Module
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Program
+from scanfold.dsl.ir import Array, Program, walk
 from scanfold.dsl.reference import Reference
 from scanfold.schedules.launches import Sizes, volume
 
@@ -51,11 +51,12 @@ def _shapes(module: Module) -> list[Sizes]:
     """A small ragged shape, and for each schedule its own length of sweep, as far as the reference is quick."""
     interface = module.interface
     small = interface.sizes | {axis: 2 + at % 2 for at, axis in enumerate(interface.axes)}
-    shapes = []
+    shapes, nodes = [], list(walk(store.value for store in module.solution.program.stores))
     for variant in module.variants:
         for step in () if variant.empty else variant.solution.steps[:1]:
             if (sweep := step.launch.sweep) in interface.axes:
-                most = max(min(_LONGEST, _MOST_ELEMENTS // max(volume(set(small) - {sweep}, small), 1)), 1)
+                across = max(volume(node.axes - {sweep}, small) for node in nodes)
+                most = max(min(_LONGEST, _MOST_ELEMENTS // max(across, 1)), 1)
                 shapes += [small | {sweep: min(length, most)} for length in (67, variant.sizes[sweep])]
     return list({tuple(shape.values()): shape for shape in shapes or [small]}.values())
 
@@ -69,13 +70,13 @@ class _Inputs:
         """Exact in every dtype. Floats lie in [1/4, 1), where logarithms are defined and products decay."""
         steps, kind = np.arange(_PALETTE), dtypes.kind(array.dtype)
         floats = (steps + 16) / 64 / _parts(array) * (-1 if array == self.negated else 1)
-        return {"bool": steps % 5 == 0, "int": steps % 2}.get(kind, floats).astype(dtypes.to_numpy(_stored(array)))
+        return np.asarray({"bool": steps % 5 == 0, "int": steps % 2}.get(kind, floats), dtypes.to_numpy(_stored(array)))
 
     def data(self, array: Array, sizes: Sizes) -> NDArray[Any]:
         order, offset = dense_order(array), np.uint32(7919 * (self.program.arrays.index(array) + 1))
         mixed = (np.arange(volume(order, sizes) * _parts(array), dtype=np.uint32) + offset) * np.uint32(2654435761)
         mixed = (mixed ^ mixed >> 15) * np.uint32(2246822519)
-        values = self.palette(array)[(mixed >> 16) % _PALETTE]
+        values: NDArray[Any] = self.palette(array)[(mixed >> 16) % _PALETTE]
         values = values.view(array.dtype) if _parts(array) == 2 else values
         return values.reshape([sizes[axis] for axis in order]).transpose([order.index(axis) for axis in array.axes])
 

@@ -41,7 +41,8 @@ inline void put(Register& to, T value) {
 
 template <class T>
 __forceinline__ T* aligned(const volatile void* address, size_t bytes) {
-  if (uintptr_t(address) % bytes) fail("misaligned access of %zu bytes, %zu past a boundary", bytes, uintptr_t(address) % bytes);
+  if (uintptr_t(address) % bytes)
+    fail("misaligned access of %zu bytes, %zu past a boundary", bytes, uintptr_t(address) % bytes);
   return (T*)address;
 }
 
@@ -75,27 +76,33 @@ inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builti
 }  // namespace simt
 
 // Copying a vector is one access on a GPU, which must be aligned.
-#define SIMT_VECTOR(name, T, count, ...)                                                                      \
-  struct alignas(sizeof(T) * count) name {                                                                    \
-    T __VA_ARGS__;                                                                                            \
-    __forceinline__ name& operator=(const name& from) {                                                       \
-      struct Raw { T values[count]; };                                                                        \
-      *simt::aligned<Raw>(this, sizeof(Raw)) = *simt::aligned<Raw>(&from, sizeof(Raw));                       \
-      return *this;                                                                                           \
-    }                                                                                                         \
-    __forceinline__ name(const name& from) { *this = from; }                                                  \
-    name() = default;                                                                                         \
-    template <class... Values>                                                                                \
-    static name of(Values... values) {                                                                        \
-      T all[] = {(T)values...};                                                                               \
-      name made;                                                                                              \
-      __builtin_memcpy((void*)&made, all, sizeof all);                                                        \
-      return made;                                                                                            \
-    }                                                                                                         \
-  };                                                                                                          \
-  template <class... Values>                                                                                  \
-  name make_##name(Values... values) { return name::of(values...); }
-#define SIMT_VECTORS(name, T) SIMT_VECTOR(name##2, T, 2, x, y) SIMT_VECTOR(name##4, T, 4, x, y, z, w)
+#define SIMT_VECTOR(name, T, count, ...)                                                \
+  struct alignas(sizeof(T) * count) name {                                              \
+    T __VA_ARGS__;                                                                      \
+    __forceinline__ name& operator=(const name& from) {                                 \
+      struct Raw {                                                                      \
+        T values[count];                                                                \
+      };                                                                                \
+      *simt::aligned<Raw>(this, sizeof(Raw)) = *simt::aligned<Raw>(&from, sizeof(Raw)); \
+      return *this;                                                                     \
+    }                                                                                   \
+    __forceinline__ name(const name& from) { *this = from; }                            \
+    name() = default;                                                                   \
+    template <class... Values>                                                          \
+    static name of(Values... values) {                                                  \
+      T all[] = {(T)values...};                                                         \
+      name made;                                                                        \
+      __builtin_memcpy((void*)&made, all, sizeof all);                                  \
+      return made;                                                                      \
+    }                                                                                   \
+  };                                                                                    \
+  template <class... Values>                                                            \
+  name make_##name(Values... values) {                                                  \
+    return name::of(values...);                                                         \
+  }
+#define SIMT_VECTORS(name, T)      \
+  SIMT_VECTOR(name##2, T, 2, x, y) \
+  SIMT_VECTOR(name##4, T, 4, x, y, z, w)
 SIMT_VECTORS(float, float)
 SIMT_VECTORS(int, int)
 SIMT_VECTORS(uint, unsigned)
@@ -105,16 +112,18 @@ SIMT_VECTOR(longlong2, long long, 2, x, y)
 SIMT_VECTOR(ulonglong2, unsigned long long, 2, x, y)
 
 #define SIMT_LINE int line = __builtin_LINE()
-#define SIMT_SHUFFLE(name, kind)                                                                              \
-  template <class T>                                                                                          \
-  T name(unsigned mask, T value, unsigned argument, unsigned width = 32, SIMT_LINE) {                         \
+#define SIMT_SHUFFLE(name, kind)                                                                               \
+  template <class T>                                                                                           \
+  T name(unsigned mask, T value, unsigned argument, unsigned width = 32, SIMT_LINE) {                          \
     return simt::bits<T>(simt::shuffle(simt::kind, mask, simt::bits<uint64_t>(value), argument, width, line)); \
   }
 SIMT_SHUFFLE(__shfl_sync, kIndex)
 SIMT_SHUFFLE(__shfl_up_sync, kUp)
 SIMT_SHUFFLE(__shfl_down_sync, kDown)
 SIMT_SHUFFLE(__shfl_xor_sync, kButterfly)
-inline unsigned __ballot_sync(unsigned mask, int vote, SIMT_LINE) { return meet_warp(simt::kBallot, mask, vote, 0, line); }
+inline unsigned __ballot_sync(unsigned mask, int vote, SIMT_LINE) {
+  return meet_warp(simt::kBallot, mask, vote, 0, line);
+}
 inline int __any_sync(unsigned mask, int vote, SIMT_LINE) { return __ballot_sync(mask, !!vote, line) != 0; }
 inline int __all_sync(unsigned mask, int vote, SIMT_LINE) { return __ballot_sync(mask, !vote, line) == 0; }
 inline void __syncwarp(unsigned mask = ~0u, SIMT_LINE) { meet_warp(simt::kSyncWarp, mask, 0, 0, line); }
@@ -129,10 +138,10 @@ inline void __trap() { simt::fail("the kernel trapped"); }
 inline size_t __cvta_generic_to_shared(const void* address) { return simt::to_shared(address); }
 inline void* __cvta_shared_to_generic(size_t address) { return simt::from_shared(address, 1); }
 
-#define SIMT_ATOMIC(name, result)                                                                             \
-  template <class T, class Value>                                                                             \
-  __forceinline__ T name(T* address, Value given) {                                                           \
-    return simt::atomic_update(address, simt::kRelaxed, [value = T(given)](T old) { return T(result); });     \
+#define SIMT_ATOMIC(name, result)                                                                         \
+  template <class T, class Value>                                                                         \
+  __forceinline__ T name(T* address, Value given) {                                                       \
+    return simt::atomic_update(address, simt::kRelaxed, [value = T(given)](T old) { return T(result); }); \
   }
 SIMT_ATOMIC(atomicAdd, old + value)
 SIMT_ATOMIC(atomicExch, value)
@@ -140,17 +149,53 @@ SIMT_ATOMIC(atomicMax, old < value ? value : old)
 SIMT_ATOMIC(atomicOr, old | value)
 SIMT_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
 
-#define SIMT_LOAD(name) template <class T> __forceinline__ T name(const T* address) { return *address; }
-#define SIMT_STORE(name) template <class T> __forceinline__ void name(T* address, T value) { *address = value; }
-SIMT_LOAD(__ldg) SIMT_LOAD(__ldcg) SIMT_LOAD(__ldcs) SIMT_STORE(__stcg) SIMT_STORE(__stcs)
+#define SIMT_LOAD(name)                      \
+  template <class T>                         \
+  __forceinline__ T name(const T* address) { \
+    return *address;                         \
+  }
+#define SIMT_STORE(name)                           \
+  template <class T>                               \
+  __forceinline__ void name(T* address, T value) { \
+    *address = value;                              \
+  }
+SIMT_LOAD(__ldg)
+SIMT_LOAD(__ldcg)
+SIMT_LOAD(__ldcs)
+SIMT_STORE(__stcg)
+SIMT_STORE(__stcs)
 
-#define SIMT_UNARY(name) float name##f(float) noexcept; double name(double) noexcept;
-#define SIMT_BINARY(name) float name##f(float, float) noexcept; double name(double, double) noexcept;
+#define SIMT_UNARY(name)         \
+  float name##f(float) noexcept; \
+  double name(double) noexcept;
+#define SIMT_BINARY(name)               \
+  float name##f(float, float) noexcept; \
+  double name(double, double) noexcept;
 extern "C" {
-SIMT_UNARY(exp) SIMT_UNARY(exp2) SIMT_UNARY(expm1) SIMT_UNARY(log) SIMT_UNARY(log2) SIMT_UNARY(log1p) SIMT_UNARY(sqrt)
-SIMT_UNARY(sin) SIMT_UNARY(cos) SIMT_UNARY(tanh) SIMT_UNARY(erf) SIMT_UNARY(fabs) SIMT_UNARY(floor) SIMT_UNARY(ceil)
-SIMT_UNARY(trunc) SIMT_UNARY(rint) SIMT_UNARY(nearbyint) SIMT_UNARY(round)
-SIMT_BINARY(pow) SIMT_BINARY(fmod) SIMT_BINARY(fmax) SIMT_BINARY(fmin) SIMT_BINARY(copysign) SIMT_BINARY(atan2)
+SIMT_UNARY(exp)
+SIMT_UNARY(exp2)
+SIMT_UNARY(expm1)
+SIMT_UNARY(log)
+SIMT_UNARY(log2)
+SIMT_UNARY(log1p)
+SIMT_UNARY(sqrt)
+SIMT_UNARY(sin)
+SIMT_UNARY(cos)
+SIMT_UNARY(tanh)
+SIMT_UNARY(erf)
+SIMT_UNARY(fabs)
+SIMT_UNARY(floor)
+SIMT_UNARY(ceil)
+SIMT_UNARY(trunc)
+SIMT_UNARY(rint)
+SIMT_UNARY(nearbyint)
+SIMT_UNARY(round)
+SIMT_BINARY(pow)
+SIMT_BINARY(fmod)
+SIMT_BINARY(fmax)
+SIMT_BINARY(fmin)
+SIMT_BINARY(copysign)
+SIMT_BINARY(atan2)
 SIMT_BINARY(hypot)
 float fmaf(float, float, float) noexcept;
 double fma(double, double, double) noexcept;
@@ -165,23 +210,48 @@ double fma(double, double, double) noexcept;
 #define __fmaf_rn fmaf
 #define __fma_rn fma
 #define __fsqrt_rn sqrtf
-#define SIMT_ROUNDED(name, sign) \
+#define SIMT_ROUNDED(name, sign)                                     \
   inline float __f##name##_rn(float x, float y) { return x sign y; } \
   inline double __d##name##_rn(double x, double y) { return x sign y; }
-SIMT_ROUNDED(add, +) SIMT_ROUNDED(sub, -) SIMT_ROUNDED(mul, *) SIMT_ROUNDED(div, /)
+SIMT_ROUNDED(add, +)
+SIMT_ROUNDED(sub, -)
+SIMT_ROUNDED(mul, *)
+SIMT_ROUNDED(div, /)
 inline float __frcp_rn(float x) { return 1 / x; }
 inline float __fdividef(float x, float y) { return x * simt::flush(1 / y); }
-template <class T> bool isnan(T x) { return x != x; }
-template <class T> bool isinf(T x) { return __builtin_isinf(x); }
-template <class T> bool isfinite(T x) { return __builtin_isfinite(x); }
-template <class T> T abs(T x) { return x <= 0 ? T(0) - x : x; }
-template <class A, class B> auto max(A a, B b) { return a < b || a != a ? b : a; }
-template <class A, class B> auto min(A a, B b) { return b < a || a != a ? b : a; }
+template <class T>
+bool isnan(T x) {
+  return x != x;
+}
+template <class T>
+bool isinf(T x) {
+  return __builtin_isinf(x);
+}
+template <class T>
+bool isfinite(T x) {
+  return __builtin_isfinite(x);
+}
+template <class T>
+T abs(T x) {
+  return x <= 0 ? T(0) - x : x;
+}
+template <class A, class B>
+auto max(A a, B b) {
+  return a < b || a != a ? b : a;
+}
+template <class A, class B>
+auto min(A a, B b) {
+  return b < a || a != a ? b : a;
+}
 
-#define SIMT_BITS(name, To, From) inline To name(From value) { return __builtin_bit_cast(To, value); }
-SIMT_BITS(__float_as_uint, unsigned, float) SIMT_BITS(__uint_as_float, float, unsigned)
-SIMT_BITS(__float_as_int, int, float) SIMT_BITS(__int_as_float, float, int)
-SIMT_BITS(__double_as_longlong, long long, double) SIMT_BITS(__longlong_as_double, double, long long)
+#define SIMT_BITS(name, To, From) \
+  inline To name(From value) { return __builtin_bit_cast(To, value); }
+SIMT_BITS(__float_as_uint, unsigned, float)
+SIMT_BITS(__uint_as_float, float, unsigned)
+SIMT_BITS(__float_as_int, int, float)
+SIMT_BITS(__int_as_float, float, int)
+SIMT_BITS(__double_as_longlong, long long, double)
+SIMT_BITS(__longlong_as_double, double, long long)
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }

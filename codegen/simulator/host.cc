@@ -46,8 +46,12 @@ cudaError_t outside_capture() { return captures ? cudaErrorStreamCaptureUnsuppor
 size_t shared_limit(int architecture) {
   switch (architecture) {
     case 75: return 64 << 10;
-    case 80: case 87: return 163 << 10;
-    case 90: case 100: case 103: case 110: return 227 << 10;
+    case 80:
+    case 87: return 163 << 10;
+    case 90:
+    case 100:
+    case 103:
+    case 110: return 227 << 10;
     default: return 99 << 10;
   }
 }
@@ -56,10 +60,12 @@ const char* fault(const simt::Grid& grid, const Attributes& allowed) {
   using simt::volume;
   dim3 size = grid.size, cluster = grid.cluster_size;
   if (!volume(size) || size.x >> 31 || size.y >> 16 || size.z >> 16) return "the grid is empty or too large";
-  if (!volume(grid.block_size) || volume(grid.block_size) > 1024 || grid.block_size.z > 64) return "the block is empty or too large";
+  if (!volume(grid.block_size) || volume(grid.block_size) > 1024 || grid.block_size.z > 64)
+    return "the block is empty or too large";
   if (volume(grid.block_size) > allowed.most_threads) return "the block is larger than the kernel's launch bounds";
   if (volume(cluster) > 1 && grid.kernel.architecture < 90) return "clusters need sm_90 or later";
-  if (!volume(cluster) || volume(cluster) > (allowed.large_clusters ? 16 : 8)) return "the cluster is empty or too large";
+  if (!volume(cluster) || volume(cluster) > (allowed.large_clusters ? 16 : 8))
+    return "the cluster is empty or too large";
   if (size.x % cluster.x || size.y % cluster.y || size.z % cluster.z) return "the grid is not whole clusters";
   if (grid.dynamic_bytes > (allowed.dynamic_bytes ?: kDefaultShared) || allowed.dynamic_bytes > grid.shared_limit)
     return "too much dynamic shared memory";
@@ -131,7 +137,9 @@ cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t
   return submit(stream, [=] { memset(address, value, bytes); });
 }
 
-cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) { return cudaMemcpyAsync(to, from, bytes, kind); }
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) {
+  return cudaMemcpyAsync(to, from, bytes, kind);
+}
 cudaError_t cudaMemset(void* address, int value, size_t bytes) { return cudaMemsetAsync(address, value, bytes); }
 cudaError_t cudaDeviceSynchronize() { return outside_capture(); }
 cudaError_t cudaStreamSynchronize(cudaStream_t) { return outside_capture(); }

@@ -67,7 +67,8 @@ Clock released_by(const Thread& thread) {
 bool ordered(const Access& earlier, const Thread& thread) {
   if (earlier.thread == thread.number) return true;
   const Clock& clock = thread.known;
-  return clock && (earlier.time < time_of(*clock, block_of(earlier.thread)) || earlier.time < time_of(*clock, earlier.thread));
+  return clock &&
+         (earlier.time < time_of(*clock, block_of(earlier.thread)) || earlier.time < time_of(*clock, earlier.thread));
 }
 
 // The offset in its file, which the Python side turns into a line.
@@ -120,7 +121,8 @@ void watch(Thread& thread, uintptr_t at, size_t bytes, bool writes, bool atomic,
 }  // namespace
 
 void Meeting::add(const Thread& thread, bool whole_block) {
-  if (thread.known && std::find(clocks.begin(), clocks.end(), thread.known) == clocks.end()) clocks.push_back(thread.known);
+  if (thread.known && std::find(clocks.begin(), clocks.end(), thread.known) == clocks.end())
+    clocks.push_back(thread.known);
   uint32_t who = whole_block ? block_of(thread.number) : thread.number;
   if (arrivals.empty() || arrivals.back().who != who) arrivals.push_back({who, 0});
   arrivals.back().time = ++now;
@@ -171,13 +173,19 @@ void fence(Thread& thread) {
 
 }  // namespace simt::races
 
-#define HOOK(name, bytes, writes, ...)                                                  \
-  extern "C" void __tsan_##name(const void* address, ##__VA_ARGS__) {                   \
-    if (auto* thread = simt::races::running())                                          \
+#define HOOK(name, bytes, writes, ...)                                                   \
+  extern "C" void __tsan_##name(const void* address, ##__VA_ARGS__) {                    \
+    if (auto* thread = simt::races::running())                                           \
       simt::races::access(*thread, address, bytes, writes, __builtin_return_address(0)); \
   }
-#define HOOKS(bytes) HOOK(read##bytes, bytes, false) HOOK(write##bytes, bytes, true)
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+#define HOOKS(bytes)              \
+  HOOK(read##bytes, bytes, false) \
+  HOOK(write##bytes, bytes, true)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 HOOK(read_range, bytes, false, size_t bytes)
 HOOK(write_range, bytes, true, size_t bytes)
 extern "C" void __tsan_init() { simt::races::watching = true; }

@@ -111,7 +111,8 @@ class _Place:
             with np.errstate(over="ignore"):
                 original, address = np.array([address]).astype(dtype).view(np.uint8), 0
         else:
-            original = np.frombuffer((ctypes.c_char * (high - low)).from_address(int(address) + low or 1), np.uint8)
+            memory = (ctypes.c_char * (high - low)).from_address(int(address) + low or 1)  # An empty tensor's is null.
+            original = np.frombuffer(memoryview(memory), np.uint8)
         start = -(-offset // 256) * 256 + (int(address) + low) % _VECTOR_BYTES
         return cls(array, layout, original, start, start - low)
 

@@ -59,7 +59,9 @@ Fiber* fiber(size_t number) {
   return &fibers[number];
 }
 
-dim3 unravel(uint64_t number, dim3 size) { return dim3(number % size.x, number / size.x % size.y, number / size.x / size.y); }
+dim3 unravel(uint64_t number, dim3 size) {
+  return dim3(number % size.x, number / size.x % size.y, number / size.x / size.y);
+}
 
 void start_block(Block& block, size_t slot, Position place) {
   static char* arenas = reserve(kMostBlocks * kArenaBytes);
@@ -83,7 +85,8 @@ void start_block(Block& block, size_t slot, Position place) {
 }
 
 void start_cluster(size_t slot, uint64_t number) {
-  dim3 size = grid.cluster_size, at = unravel(number, {grid.size.x / size.x, grid.size.y / size.y, grid.size.z / size.z});
+  dim3 size = grid.cluster_size,
+       at = unravel(number, {grid.size.x / size.x, grid.size.y / size.y, grid.size.z / size.z});
   Cluster& cluster = grid.resident[slot];
   cluster.blocks.resize(volume(size));
   cluster.live = volume(size) * volume(grid.block_size);
@@ -166,7 +169,8 @@ void run_grid() {
 
 void check_stack() {
   if ((char*)__builtin_frame_address(0) < (char*)current->fiber->stack + kStackBytes / 8)
-    fail("the kernel's local variables need more than the %zu KiB that the simulator has for a thread", kStackBytes >> 10);
+    fail("the kernel's local variables need more than the %zu KiB that the simulator has for a thread",
+         kStackBytes >> 10);
 }
 
 void yield() { current->fiber->switch_to(scheduler); }
@@ -190,7 +194,8 @@ races::Thread* races::running() { return current ? &current->history : nullptr; 
 static void name_thread() {
   if (!current) return;
   auto [thread, block, block_size, grid_size, cluster_size, rank] = current->position;
-  fprintf(stderr, "in thread (%u, %u, %u) of block (%u, %u, %u)\n", thread.x, thread.y, thread.z, block.x, block.y, block.z);
+  fprintf(stderr, "in thread (%u, %u, %u) of block (%u, %u, %u)\n", thread.x, thread.y, thread.z, block.x, block.y,
+          block.z);
 }
 
 void fail(const char* format, ...) {

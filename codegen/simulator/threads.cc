@@ -98,7 +98,8 @@ unsigned live_lanes() { return current->warp->live; }
 unsigned meet_block(bool vote, int line) {
   Thread& thread = *current;
   Block& block = *thread.block;
-  if (block.live < block.threads.size()) fail("divergent barrier: threads have returned before the one at line %d", line);
+  if (block.live < block.threads.size())
+    fail("divergent barrier: threads have returned before the one at line %d", line);
   if (block.arrived && block.barrier_line != line)
     fail("divergent barrier: the threads of a block wait at lines %d and %d", block.barrier_line, line);
   block.barrier_line = thread.line = line;
@@ -195,7 +196,8 @@ void* from_shared(uint32_t address, size_t bytes) {
   if (!inside || rank >= volume(grid.cluster_size)) fail("an access of %zu bytes is outside shared memory", bytes);
   Block& owner = current->block->cluster->blocks[rank];
   if (&owner != current->block) {
-    if (!current->waits) fail("another block's shared memory is used before a cluster barrier shows that it has started");
+    if (!current->waits)
+      fail("another block's shared memory is used before a cluster barrier shows that it has started");
     if (!owner.live) fail("the shared memory of a block that has exited is used");
     if (owner.needed_waits <= current->arrivals) owner.needed_waits = current->arrivals + 1;
   }

@@ -270,7 +270,7 @@ def example(tmp_path_factory):
 
 
 def test_two_modules_run_on_a_stream_and_in_a_graph_replayed_twice(example):
-    output = execute([build(example[1], "sm_90")])
+    output = execute([build(example[1], "sm_90", sanitize="thread")])
     assert "replay 1: the same bits\nreplay 2: the same bits" in output
 
 
