@@ -1,6 +1,7 @@
 """`k.schedules` and `k.tune`: joins the search to real compilers, data and devices."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -58,6 +59,9 @@ def _device(problem: Problem, target: str | None) -> str:
     name = problem.device if target is None else target.strip().lower()
     if name == "cuda" and problem.device.startswith("cuda"):
         return problem.device
+    torch = sys.modules.get("torch")
+    if name == "cuda" and torch and torch.cuda.is_initialized():  # A worker does not know the current device.
+        return f"cuda:{torch.cuda.current_device()}"
     return name if name.startswith("cuda") else "cpu"
 
 

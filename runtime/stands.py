@@ -112,7 +112,7 @@ class Host:
         first = mean(1)
         if first > 10 * _TIMING_SECONDS:
             return first
-        repeats, samples, end = max(1, int(2e-4 / mean(1))), [], perf_counter() + _TIMING_SECONDS
+        repeats, samples, end = max(1, int(2e-4 / mean(1))), list[float](), perf_counter() + _TIMING_SECONDS
         while not samples or perf_counter() < end:
             samples.append(mean(repeats))
         return median(samples)

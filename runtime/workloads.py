@@ -1,6 +1,7 @@
 """The data that the tuner runs candidates on, and what the reference makes of it."""
 
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,9 +19,11 @@ from scanfold.schedules.launches import Sizes, volume
 
 Data = NDArray[Any]
 PATTERN_LENGTH = 16381  # A prime, so that made-up data repeats at no stride that a schedule has.
-_CORNER_SECONDS, _TRIAL_SECONDS = 0.4, 0.01
+_CORNER_SECONDS, _TRIAL_SECONDS = 0.4, 0.02
 _STEP_SECONDS, _ELEMENT_SECONDS = 2e-6, 5e-9  # Roughly what the reference takes for one node of a merge, or element.
 _CORNER_RESULTS = 1 << 18
+_MODERATE = 10  # Times the results of the tamest choice of signs.
+_NEAR_OVERFLOW = 1e30
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 4e-3, "float32": 1e-3, "float64": 1e-8}
 
 
@@ -44,6 +47,13 @@ def corner(program: Program, sizes: Sizes, fixed: Sizes, seconds: float = _CORNE
 def workload(problem: Problem, values: Mapping[str, Any], fixed: Sizes) -> tuple[Workload, dict[str, int]]:
     """On copies of the user's data, and on made-up data for each `sf.like`. It also gives the corner's sizes."""
     sizes, patterns = corner(problem.program, problem.sizes, fixed), _patterns(problem, values, fixed)
+    expected = _results(problem.program, _reference(problem, patterns, sizes), sizes)
+    real = {
+        n: item for n, item in problem.arguments.items() if _is_float_array(item) and not isinstance(values[n], Like)
+    }
+    if real and any((np.abs(data[np.isfinite(data)]) > _NEAR_OVERFLOW).any() for data in expected.values()):
+        warnings.warn(f"`{problem.program.name}` overflows on this data, so it is tuned on made-up data", stacklevel=2)
+        return workload(problem, {**values, **real}, fixed)
     arguments: list[Argument | int | float] = []
     for name, item in problem.arguments.items():
         low, high = item.byte_range()
@@ -51,7 +61,6 @@ def workload(problem: Problem, values: Mapping[str, Any], fixed: Sizes) -> tuple
             arguments.append(float(values[name]) if item.dtype == "float64" else int(values[name]))
         else:
             arguments.append(Argument(high - low, -low, patterns[name].view(np.uint8)))
-    expected = _results(problem.program, _reference(problem, patterns, sizes), sizes)
     results = tuple(_result(problem, array, data) for array, data in expected.items())
     return Workload(tuple(arguments), results, traffic(problem.program, problem.sizes)), sizes
 
@@ -78,10 +87,19 @@ def _patterns(problem: Problem, values: Mapping[str, Any], fixed: Sizes) -> dict
         name: _made_up(item, rng) if name in invented else _copied(to_numpy(values[name]), item)
         for name, item in problem.arguments.items()
     }
-    signed = [name for name in invented if dtypes.kind(problem.arguments[name].dtype) in ("float", "complex")]
+    signed = [name for name in invented if _is_float_array(problem.arguments[name])]
+    if not signed:
+        return patterns
     sizes = corner(problem.program, problem.sizes, fixed, _TRIAL_SECONDS)
-    variants = (patterns | {name: -patterns[name] for name in negated} for negated in _sign_choices(signed))
-    return next((variant for variant in variants if signed and _is_tame(problem, variant, sizes)), patterns)
+    variants = [patterns | {name: -patterns[name] for name in negated} for negated in _sign_choices(signed)]
+    peaks = [_peak(problem, variant, sizes) for variant in variants]
+    return next(
+        variant for variant, peak in zip(variants, peaks, strict=True) if peak <= _MODERATE * max(min(peaks), 1)
+    )
+
+
+def _is_float_array(item: Like) -> bool:
+    return item.holder != "number" and dtypes.kind(item.dtype) in ("float", "complex")
 
 
 def _sign_choices(names: list[str]) -> Iterator[list[str]]:
@@ -132,8 +150,10 @@ def _results(program: Program, evaluate: Reference, sizes: Sizes) -> dict[Array,
     return results
 
 
-def _is_tame(problem: Problem, patterns: Mapping[str, Data], sizes: Sizes) -> bool:
+def _peak(problem: Problem, patterns: Mapping[str, Data], sizes: Sizes) -> float:
+    """The greatest magnitude among the results; infinite for NaN, or where an invariant is broken."""
     evaluate = _reference(problem, patterns, sizes)
-    results = _results(problem.program, evaluate, sizes).values()
-    moderate = all((np.abs(data) < 1e9).all() for data in results if data.dtype.kind in "fc")
-    return moderate and all(evaluate(node, sorted(node.axes)).all() for _, node in problem.program.conditions)
+    if not all(evaluate(node, sorted(node.axes)).all() for _, node in problem.program.conditions):
+        return math.inf
+    floats = (data for data in _results(problem.program, evaluate, sizes).values() if data.dtype.kind in "fc")
+    return max((float(np.where(np.isnan(data), math.inf, np.abs(data)).max(initial=0)) for data in floats), default=0)

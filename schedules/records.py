@@ -116,7 +116,7 @@ def store(program: Json, record: Record) -> Path:
         cache.root().mkdir(mode=0o700, parents=True, exist_ok=True)
         folder().mkdir(parents=True, exist_ok=True)
         with FileLock(folder() / ".lock"):
-            fresh = {"format": FORMAT, "version": VERSION, "program": program, "records": []}
+            fresh: Json = {"format": FORMAT, "version": VERSION, "program": program, "records": []}
             path, content = next(_files(program["digest"]), None) or (_unused_path(program), fresh)
             entries = [*content["records"], asdict(record)]
             entries.sort(key=lambda entry: (Record.from_json(entry).key, entry["measured"], entry["date"]))

@@ -72,7 +72,7 @@ def test_a_bare_architecture_is_ranked_by_the_model_with_real_register_counts():
 
 def test_without_a_cuda_compiler_the_model_alone_ranks(monkeypatch):
     monkeypatch.setattr(tuning, "_has_compiler", lambda arch: False)
-    report = sf.ops.softmax.tune(sf.like((4096, 1024)), target="sm_80", budget=1)
+    report = sf.ops.softmax.tune(sf.like((8, 100_000)), target="sm_80", budget=1)
     estimates = [trial.estimate for trial in report.trials]
     assert len(estimates) >= 24 and estimates == sorted(estimates)
     assert not report.measured and report.trials[0].registers is None

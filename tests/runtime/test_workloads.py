@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import scanfold as sf
+from scanfold.backward import backward_call
 from scanfold.runtime.rigs import distance
 from scanfold.runtime.workloads import workload
 
@@ -35,6 +36,20 @@ def test_made_up_data_does_not_overflow_a_selective_scan():
     assert sizes["t"] == 512
     assert (filled(data.arguments[2], (4, 3)) < 0).all()
     assert np.abs(data.results[0].expected.view(np.float32)).max() < 1e3
+
+
+def test_made_up_data_does_not_overflow_a_backward_whose_trial_is_short():
+    series, per_step = sf.like((2, 70, 900)), sf.like((2, 16, 900))
+    spec = sf.ops.selective_scan.spec
+    spec, values = backward_call(spec, spec.gather([series, series, sf.like((70, 16)), per_step, per_step], {}))
+    data, _ = workload(spec.problem(values), values, {"n": 16})
+    assert max(np.abs(result.expected.view(np.float32)).max() for result in data.results) < 1e6
+
+
+def test_data_that_overflows_is_replaced():
+    with pytest.warns(UserWarning, match="tuned on made-up data"):
+        data, _ = made(sf.ops.linear_recurrence, np.full(500, 2, np.float32), np.ones(500, np.float32))
+    assert np.isfinite(data.results[0].expected.view(np.float32)).all()
 
 
 def test_the_users_data_is_copied_with_its_layout():
