@@ -11,51 +11,59 @@ from torch.autograd import forward_ad
 from scanfold.calls import Caller
 from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.dispatch import MAX_CALLS
+from scanfold.runtime.outputs import listed
 from scanfold.runtime.specs import constant_key
-from scanfold.tapes import Tape, listed, returned, split
-from scanfold.tensors import is_opaque, is_transforming
+from scanfold.tapes import Tape, returned, split
+from scanfold.tensors import SYMBOLS, is_opaque, is_transforming, without_symbols
 
 
 def call(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
     """Any call that torch has to see."""
-    if torch.jit.is_tracing():
+    if torch._C._get_tracing_state():
         raise ArgumentError(f"torch.jit.trace cannot record `{caller.spec.name}`. Use torch.export or torch.compile")
-    items, keywords = [*args, *kwargs.values()], tuple(kwargs)
-    tensors = [at for at, item in enumerate(items) if isinstance(item, Tensor)]
-    transforming = is_transforming()
-    if transforming:  # A wrapper does not tell whether a level below it wants a gradient.
-        wanted = [at for at in tensors if items[at].is_floating_point() or items[at].is_complex()]
-    else:
-        wanted = [at for at in tensors if items[at].requires_grad] if torch.is_grad_enabled() else []
-        if forward_ad._current_level >= 0 and any(_has_tangent(items[at]) for at in tensors):
-            _refuse_forward_mode(caller)
-    outs = [] if out is None else list(out) if isinstance(out, tuple | list) else [out]
+    items = [*args, *kwargs.values()]
+    wanted = _wanted(caller, items)
+    tape = _tape(caller, items, tuple(kwargs), wanted)
+    if out is None and tape.updated is None:
+        return returned(_results(tape, items, wanted))
+
+    outs = list(listed(out))
     if outs and (wanted or torch.is_grad_enabled() and any(getattr(item, "requires_grad", False) for item in outs)):
         fix = "Leave `out` out, or call the kernel under torch.no_grad()."
         raise ArgumentError(f"`{caller.spec.name}` cannot write to `out` where a tensor requires grad. {fix}")
-
-    tape = _tape(caller, items, keywords, wanted)
     if tape.updated is not None:
         state = items[tape.updated]
         if not isinstance(state, Tensor) or (wanted and state.requires_grad and state.is_leaf):
-            problem = (
-                f"`{caller.spec.updates}` is updated in place, so it must be a tensor, and no leaf that requires grad"
-            )
-            raise ArgumentError(f"{problem}. Pass a clone")
+            needed = "a tensor, and no leaf that requires grad"
+            raise ArgumentError(f"`{caller.spec.updates}` is updated in place, so it must be {needed}. Pass a clone")
         outs.insert(0, state)
         items[tape.updated] = state.clone() if wanted and tape.updated in tape.reads else state
-    function = _Transformed if transforming else _Recorded
-    outputs = function.apply(tape, *items) if wanted or transforming else _run(tape, items)  # type: ignore[no-untyped-call]
-    results = outputs[: tape.derivative.count]
-    if out is not None and len(outs) != len(results):
+    if out is not None and len(outs) != tape.derivative.count:
         raise ArgumentError(f"`out` does not hold one array for each result of `{caller.spec.name}`")
+    results = _results(tape, items, wanted)
     for destination, result in zip(outs, results, strict=False):
         _write(destination, result, exact=tape.updated is None or destination is not outs[0])
     return out if out is not None else returned(results[len(outs) :])
 
 
+def _wanted(caller: Caller, items: Sequence[Any]) -> list[int]:
+    """The places of the items that need gradients."""
+    tensors = [(at, item) for at, item in enumerate(items) if isinstance(item, Tensor)]
+    if is_transforming():  # A wrapper does not tell whether a level below it wants a gradient.
+        return [at for at, tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for _, tensor in tensors):
+        _refuse_forward_mode(caller)
+    return [at for at, tensor in tensors if tensor.requires_grad] if torch.is_grad_enabled() else []
+
+
+def _results(tape: Tape, items: Sequence[Any], wanted: Sequence[int]) -> Sequence[Tensor]:
+    function: Any = _Transformed if is_transforming() else _Recorded if wanted else None
+    outputs: Sequence[Tensor] = function.apply(tape, *items) if function else _run(tape, items)
+    return outputs[: tape.derivative.count]
+
+
 def _has_tangent(tensor: Tensor) -> bool:
-    return forward_ad.unpack_dual(tensor).tangent is not None
+    return forward_ad.unpack_dual(tensor).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def _refuse_forward_mode(caller: Caller) -> NoReturn:
@@ -75,9 +83,8 @@ def _write(destination: Any, result: Tensor, exact: bool) -> None:
 
 def _tape(caller: Caller, items: Sequence[Any], keywords: tuple[str, ...], wanted: Sequence[int]) -> Tape:
     if is_opaque(items):  # Its sizes may be symbols.
-        return Tape(caller, items, keywords, wanted)
-    names = (*caller.parameter_names[: len(items) - len(keywords)], *keywords)
-    key = keywords, *wanted, *map(_key, items, (name in caller.spec.array_names for name in names))
+        return Tape(caller, without_symbols(items), keywords, wanted)
+    key = keywords, *wanted, *map(_key, items, caller.are_arrays(len(items), keywords))
     tape = caller.tapes.get(key)
     if tape is None:
         if len(caller.tapes) >= MAX_CALLS:
@@ -99,7 +106,7 @@ def _run(tape: Tape, items: Sequence[Any]) -> tuple[Tensor, ...]:
         from scanfold.library import through_operator
 
         return through_operator(tape.forward, items, tape.keywords)
-    return listed(tape.forward.run(*split(items, tape.keywords)))
+    return tuple(listed(tape.forward.run(*split(items, tape.keywords))))
 
 
 def _record(ctx: Any, tape: Tape, items: Sequence[Any], outputs: Sequence[Tensor]) -> None:
@@ -113,7 +120,7 @@ def _record(ctx: Any, tape: Tape, items: Sequence[Any], outputs: Sequence[Tensor
                 ctx.saved.append(at)
             else:
                 ctx.unread.append((at, item.shape, item.dtype, item.device))
-        elif at in tape.reads and not isinstance(item, int | float):
+        elif at in tape.reads and not isinstance(item, (int, float, *SYMBOLS)):
             ctx.items[at] = np.array(item)  # Torch would not see it change.
     ctx.save_for_backward(*[items[at] for at in ctx.saved], *[outputs[at] for at in tape.derivative.kept])
 
@@ -130,16 +137,18 @@ def _backward(ctx: Any, *cotangents: Any) -> tuple[Tensor | None, ...]:
         ]
     else:
         given = [cotangent if cotangent is None else _compact(cotangent) for cotangent in cotangents]
+    if all(cotangent is None for cotangent in given):
+        return (None,) * (1 + len(items))
     return None, *tape.pull(given, saved[len(ctx.saved) :], items)
 
 
-def _compact(cotangent: Tensor) -> Tensor | None:
+def _compact(cotangent: Tensor) -> Tensor:
     """A cotangent that is broadcast, as that of a sum is, gets dimensions of length 1."""
     if torch._C._functorch.is_legacy_batchedtensor(cotangent):
         fix = "Use torch.func.jacrev or torch.func.vmap."
         raise ArgumentError(f"a kernel's backward cannot take `is_grads_batched` or `vectorize`. {fix}")
-    if cotangent._is_zerotensor():
-        return None
+    if cotangent._is_zerotensor():  # It has no memory.
+        return torch.zeros((1,) * cotangent.ndim, dtype=cotangent.dtype, device=cotangent.device)
     if cotangent.layout is not torch.strided:
         return cotangent.to_dense()
     if not cotangent.is_contiguous() and not cotangent.requires_grad and not is_transforming():

@@ -12,7 +12,9 @@ from weakref import WeakValueDictionary
 
 from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.dispatch import Dispatcher, resolve_target
+from scanfold.runtime.outputs import listed
 from scanfold.runtime.specs import Problem, Spec
+from scanfold.runtime.thunks import MISS, Thunk
 from scanfold.schedules import records
 from scanfold.schedules.choice import Choices
 from scanfold.schedules.steps import Solution
@@ -30,6 +32,7 @@ class Dispatch(Protocol):
     """Runs a spec on plain data."""
 
     spec: Spec
+    _last: Thunk
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any: ...
 
@@ -49,24 +52,23 @@ class Caller:
 
     def __init__(self, dispatch: Dispatch) -> None:
         self.spec, self._dispatch, self.token = dispatch.spec, dispatch, next(_tokens)
-        self.parameter_names = tuple(self.spec.parameters.parameters)
+        self._are_arrays = [name in self.spec.array_names for name in self.spec.parameters.parameters]
         self.tapes: dict[Hashable, Tape] = {}
         self._relatives: dict[Spec, Caller] = {}
         callers[self.token] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None:
-            return self._dispatch(args, kwargs, out)
-        if torch.compiler.is_dynamo_compiling():
-            from scanfold.compiling import call_in_graph
+        if (torch := sys.modules.get("torch")) is not None:
+            if torch.compiler.is_dynamo_compiling():
+                from scanfold.compiling import call_in_graph
 
-            return call_in_graph(self, args, kwargs, out)
-        if _is_plain(args if out is None and not kwargs else (*args, *kwargs.values(), *_each(out))):
-            return self._dispatch(args, kwargs, out)
-        from scanfold.autograd import call
+                return call_in_graph(self, args, kwargs, out)
+            if not _is_plain(args if out is None and not kwargs else (*args, *kwargs.values(), *listed(out))):
+                import scanfold.autograd
 
-        return call(self, args, kwargs, out)
+                return scanfold.autograd.call(self, args, kwargs, out)
+        result = self._dispatch._last(args, kwargs, out)  # Spares a repeated call one frame.
+        return self._dispatch(args, kwargs, out) if result is MISS else result
 
     def __deepcopy__(self, memo: object) -> Caller:
         return self
@@ -84,6 +86,11 @@ class Caller:
         from scanfold.tapes import vjp
 
         return vjp(self, args, kwargs)
+
+    def are_arrays(self, count: int, keywords: Sequence[str]) -> list[bool]:
+        """Which of a call's `count` arguments, the last of them given by these keywords, are not constants."""
+        positional = (self._are_arrays + [False] * count)[: count - len(keywords)]
+        return positional + [name in self.spec.array_names for name in keywords] if keywords else positional
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Reads tensors as plain data."""
@@ -113,10 +120,6 @@ class Caller:
         if spec is derivative.backward or schedule:
             return Caller(Dispatcher(spec, target, None if spec is derivative.backward else schedule))
         return Caller(_Keeping(spec, target, derivative.count))
-
-
-def _each(out: Any) -> Sequence[Any]:
-    return out if isinstance(out, tuple | list) else (out,)
 
 
 class _Keeping(Dispatcher):

@@ -8,8 +8,7 @@ import torch
 from scanfold.autograd import call
 from scanfold.calls import Caller, callers
 from scanfold.tapes import split
-
-_SYMBOLS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+from scanfold.tensors import SYMBOLS
 
 
 def call_in_graph(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any) -> Any:
@@ -30,9 +29,6 @@ def outside_graph(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any]
 def _recorded(token: str, keywords: tuple[str, ...], out: Any, *items: Any) -> Any:
     """A compile-time constant that dynamo has made a symbol is fixed again, by a guard."""
     caller = callers[token]
-    names = (*caller.parameter_names[: len(items) - len(keywords)], *keywords)
-    fixed = [
-        _SYMBOLS[type(item)](item) if type(item) in _SYMBOLS and name not in caller.spec.array_names else item
-        for name, item in zip(names, items, strict=False)
-    ]
-    return call(caller, *split((*fixed, *items[len(fixed) :]), keywords), out)
+    pairs = zip(items, caller.are_arrays(len(items), keywords), strict=True)
+    fixed = [SYMBOLS[type(item)](item) if type(item) in SYMBOLS and not is_array else item for item, is_array in pairs]
+    return call(caller, *split(fixed, keywords), out)

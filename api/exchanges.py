@@ -51,9 +51,9 @@ class Ranks:
         tensors = [torch.as_tensor(array) for array in arrays]
         spans = [-(-tensor.nbytes // _WIDEST) * _WIDEST or _WIDEST for tensor in tensors]
         packed = tensors[0].new_zeros(sum(spans), dtype=torch.uint8)
-        for tensor, place in zip(tensors, packed.split(spans), strict=True):
+        for tensor, place in zip(tensors, torch.split(packed, spans), strict=True):
             _viewed(place, tensor).copy_(tensor)
-        return list(map(_viewed, self._all_gather(packed).split(spans, dim=1), tensors))
+        return list(map(_viewed, torch.split(self._all_gather(packed), spans, dim=1), tensors))
 
     def add(self, array: Any) -> Tensor:
         """The sum of every rank's array."""

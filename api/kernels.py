@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from scanfold.calls import Caller
 from scanfold.dsl.errors import definition_line, spec_error
+from scanfold.runtime.arrays import is_tensor
 from scanfold.runtime.dispatch import Dispatcher
 from scanfold.runtime.specs import Spec
 
@@ -137,6 +138,10 @@ def kernel(
         name = getattr(function, "__name__", "kernel").replace("<lambda>", "kernel")
         spec = Spec(name, function, signature, definition_line(function), tuple(constants), axis, updates)
         spec.validate()
+        for parameter in spec.parameters.parameters.values():
+            if is_tensor(parameter.default):
+                problem = f"the default of `{parameter.name}` is a tensor, which would get no gradient"
+                raise spec_error(problem, "Pass it in each call.", spec.line)
         return Kernel(spec)
 
     return declare

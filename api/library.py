@@ -15,12 +15,13 @@ from scanfold.autograd import call
 from scanfold.calls import Caller
 from scanfold.dsl.errors import ArgumentError
 from scanfold.dsl.ir import digest
+from scanfold.runtime.outputs import listed
 from scanfold.runtime.specs import Problem, constant_key
-from scanfold.tapes import listed, split
+from scanfold.tapes import split
+from scanfold.tensors import SYMBOLS, without_symbols
 
 _TENSOR, _NUMBER = object(), object()
-_STAND_INS = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
-_library = torch.library.Library("scanfold", "DEF")
+_library: Any = torch.library.Library("scanfold", "DEF")  # type: ignore[no-untyped-call]
 _library.define(
     "call(str site, Tensor[] tensors, Scalar[] numbers) -> Tensor[]",
     tags=(torch.Tag.pt2_compliant_tag, getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)),
@@ -43,7 +44,7 @@ class _Site:
     def problem(self, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Problem:
         """Sizes may be symbols. What binding asks of them becomes guards of the graph."""
         spec = self.caller.spec
-        return spec.problem(spec.gather(*self.arguments(tensors, [_STAND_INS.get(type(n), n) for n in numbers])))
+        return spec.problem(spec.gather(*self.arguments(tensors, without_symbols(numbers))))
 
 
 _sites: dict[str, _Site] = {}
@@ -54,12 +55,11 @@ def operator_arguments(
     caller: Caller, items: Sequence[Any], keywords: Sequence[str]
 ) -> tuple[str, list[Tensor], list[Any]]:
     """What `operator` takes for a call. The name holds the program's digest, since torch caches graphs on disk."""
-    names = (*caller.parameter_names[: len(items) - len(keywords)], *keywords)
     holes, tensors, numbers = [], [], []
-    for name, item in zip(names, items, strict=True):
-        if item is None or name not in caller.spec.array_names:
+    for item, is_array in zip(items, caller.are_arrays(len(items), keywords), strict=True):
+        if item is None or not is_array:
             holes.append(item)
-        elif isinstance(item, (int, float, *_STAND_INS)):
+        elif isinstance(item, (int, float, *SYMBOLS)):
             holes.append(_NUMBER)
             numbers.append(item)
         else:
@@ -104,6 +104,6 @@ def _differentiated(name: str, tensors: list[Tensor], numbers: list[Any]) -> lis
         return list(operator(name, tensors, numbers))
 
 
-_library.impl("call", _run, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
-_library.impl("call", _differentiated, "Autograd")  # type: ignore[no-untyped-call]
+_library.impl("call", _run, "CompositeExplicitAutograd")
+_library.impl("call", _differentiated, "Autograd")
 torch.library.register_fake(operator, _fake, lib=_library)

@@ -77,4 +77,4 @@ def causal_lm_loss(
     return losses.sum() / torch.as_tensor(count, device=logits.device)
 
 
-_FASTER = {mamba.MambaMixer: Mixer, mamba.MambaRMSNorm: Norm}
+_FASTER: dict[type[nn.Module], type[nn.Module]] = {mamba.MambaMixer: Mixer, mamba.MambaRMSNorm: Norm}

@@ -10,9 +10,9 @@ from scanfold.dsl.ir import Array, Input, Node, Program
 from scanfold.dsl.signatures import Pattern, Signature
 from scanfold.dsl.values import Value
 from scanfold.runtime.dispatch import Dispatcher
+from scanfold.runtime.outputs import listed
 from scanfold.runtime.specs import Spec
 from scanfold.schedules.shards import DOUBTS, Cut, Place, Slot
-from scanfold.tapes import listed
 
 _PLACE = {"offset": "int64", "length": "int64", "first": "bool", "last": "bool"}
 Arrays = dict[Slot, Any]
@@ -107,10 +107,9 @@ class Stages:
         return starts, {item.slot: next(outputs) for item in items if item.ends}
 
     def _cut(self, leading: Sequence[Any], results: list[Value | None]) -> tuple[Cut, list[Node | None]]:
-        nodes = [None if value is None else value.nodes[0] for value in leading]
-        return Cut(result_nodes(results), self.axis, Place(*nodes[: len(_PLACE)]), self.outline.shared), nodes[
-            len(_PLACE) :
-        ]  # type: ignore[arg-type]
+        place = Place(*result_nodes(leading[: len(_PLACE)]))
+        known = [None if value is None else value.nodes[0] for value in leading[len(_PLACE) :]]
+        return Cut(result_nodes(results), self.axis, place, self.outline.shared), known
 
     def _dispatcher(
         self, name: str, known: Sequence[Pattern], results: Sequence[Pattern], body: Any, mirrors: Sequence[str]

@@ -10,6 +10,7 @@ import numpy as np
 from scanfold.backward import is_differentiable
 from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.arrays import describe, is_tensor, normalized
+from scanfold.runtime.outputs import listed
 
 if TYPE_CHECKING:
     from scanfold.calls import Caller
@@ -46,10 +47,6 @@ def split(items: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any],
     return items[: -len(keywords)], dict(zip(keywords, items[-len(keywords) :], strict=True))
 
 
-def listed(results: Any) -> tuple[Any, ...]:
-    return results if type(results) is tuple else (results,)
-
-
 def returned(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -64,7 +61,7 @@ def vjp(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple
     derivative = tape.derivative
     if not tape.wanted or not derivative.seeded:
         raise ArgumentError(f"`{spec.name}` has no gradient here: it needs a float argument and a float result")
-    outputs = listed(tape.forward(*split(items, keywords)[0], **split(items, keywords)[1]))
+    outputs = listed(tape.forward.run(*split(items, keywords)))
     # NumPy cannot tell that an array has changed, so what the backward reads is copied.
     items = [_copy(item) if at in tape.reads else item for at, item in enumerate(items)]
     kept = [_copy(outputs[at]) if at < derivative.count else outputs[at] for at in derivative.kept]

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor, is_grad_enabled
+from torch import SymBool, SymFloat, SymInt, Tensor, is_grad_enabled
 from torch._C import _are_functorch_transforms_active as is_transforming
-from torch._C import _is_tracing, _len_torch_dispatch_stack  # type: ignore[attr-defined]
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-__all__ = ["is_opaque", "is_plain", "is_transforming"]
+__all__ = ["SYMBOLS", "is_opaque", "is_plain", "is_transforming", "without_symbols"]
+SYMBOLS = {SymInt: int, SymFloat: float, SymBool: bool}
 _NO_TENSORS = frozenset({np.ndarray, type(None), bool, int, float})
 
 
@@ -28,6 +29,11 @@ def is_plain(items: Sequence[Any]) -> bool:
     return not tensors or not (
         is_transforming() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0
     )
+
+
+def without_symbols(items: Sequence[Any]) -> list[Any]:
+    """A program depends on the type of a number that it is passed, and not on its value."""
+    return [SYMBOLS[type(item)]() if type(item) in SYMBOLS else item for item in items]
 
 
 def is_opaque(items: Sequence[Any]) -> bool:

@@ -182,9 +182,10 @@ def measure(row):
     quick = {name: peer for name, peer in others.items() if glance[name] < SLOW_PEER * min(glance.values())}
     times = interleaved({"scanfold": ours, **quick}, seconds=3)
     mine, peer = times.pop("scanfold"), min(times, key=times.get)
-    verdict = "met" if times[peer] / mine >= row.target else "**missed**"
+    ratio = times[peer] / mine
+    verdict = f"{ratio:.2f} | {row.target:g}x {'met' if ratio >= row.target else '**missed**'}"
     print(
-        f"| {row.name} | {mine * 1e3:.3g} | {peer} {times[peer] * 1e3:.3g} | {times[peer] / mine:.2f} | {row.target:g}x {verdict} |",
+        f"| {row.name} | {mine * 1e3:.3g} | {peer} {times[peer] * 1e3:.3g} | {verdict} |",
         flush=True,
     )
 
@@ -237,9 +238,8 @@ def main(words):
     def wanted(name):
         return not words or any(word in name for word in words)
 
-    print(
-        f"{hardware()}\n\n| Forward and backward | scanfold, ms | Fastest peer, ms | Ratio | Target |\n|---|---:|---|---:|---|"
-    )
+    print(hardware())
+    print("\n| Forward and backward | scanfold, ms | Fastest peer, ms | Ratio | Target |\n|---|---:|---|---:|---|")
     for row in ROWS:
         if wanted(row.name):
             measure(row)

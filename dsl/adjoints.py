@@ -174,7 +174,7 @@ class _Scan:
 
         # Where no field depends on the earlier state, the scan starts afresh, so that no NaN gets across.
         masks = [mask for mask in entries[0].masks if all(mask in e.masks for e in entries)] if entries else []
-        matrix = [[gain and node(gain.without(masks)) for gain in row] for row in gains]
+        matrix = [[node(gain.without(masks)) if gain else None for gain in row] for row in gains]
         direct = [term and term_of(node(term)) for term in after]
         offsets = []
         for row, extra in zip(matrix, entering, strict=True):

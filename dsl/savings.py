@@ -32,7 +32,7 @@ class Savings:
     reads: frozenset[str]
 
 
-def final_states(roots: Iterable[Node]) -> list[State]:
+def final_states(roots: Iterable[Node]) -> list[Node]:
     """The same list for any layout of the arguments, since it leaves out the folds along batch axes."""
     states = (node for node in walk(roots) if isinstance(node, State))
     return [state for state in states if state.view == "final" and not is_batch(state.fold.axis)]
@@ -45,7 +45,7 @@ def nothing(program: Program) -> Savings:
 def choose(program: Program, wanted: Collection[str]) -> Savings:
     """For the gradients of the `wanted` arguments: small reductions, and results that spare the backward real work."""
     finals = final_states(store.value for store in program.stores)
-    small = [state for state in finals if _is_small(state, program.arrays)]
+    small = [state for state in finals if isinstance(state, State) and _is_small(state, program.arrays)]
     inputs = [Input(array, part) for array in program.arrays if array.name in wanted for part in parts(array.dtype)]
     seeds = [
         Seed(store.value, _stand_in(f"cotangent.{at}", store.value, store.array.axes), frozenset(store.array.axes))
@@ -65,7 +65,7 @@ def choose(program: Program, wanted: Collection[str]) -> Savings:
             roots = backward([*results, store.array.name])
             if _cost(roots) + _LEAST_GAIN * _TYPICAL_LENGTH ** rank(store.value.axes) <= _cost(best):
                 best, results = roots, [*results, store.array.name]
-    kept = {state: _kept(state) for state in small if _kept(state) in set(walk(best))}
+    kept: dict[Node, Node] = {state: _kept(state) for state in small if _kept(state) in set(walk(best))}
     sloped = [state for state, node in kept.items() if is_float(node) and varying(best, {node}).intersection(best)]
     further = [Seed(state, _kept(state), state.axes) for state in sloped]
     second = substitute(gradients(further, inputs), kept)

@@ -114,7 +114,7 @@ def negation(flag: Node) -> Node:
 
 
 def conjunction(masks: Iterable[Node]) -> Node:
-    return reduce(Node.__and__, sorted(masks, key=lambda mask: rank(mask.axes)), const(True, "bool"))
+    return reduce(Node.__and__, [const(True, "bool"), *sorted(masks, key=lambda mask: rank(mask.axes))])
 
 
 def selected(masks: Iterable[Node], value: Node, otherwise: Node | float = 0) -> Node:

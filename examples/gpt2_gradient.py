@@ -1,4 +1,4 @@
-"""GPT-2's loss on a paragraph and its gradient, through sf.ops.cross_entropy and through torch's.
+"""GPT-2's loss on a paragraph and its gradient, through sf.ops.cross_entropy in float32 and torch's in float64.
 
 It needs torch and transformers, and downloads openai-community/gpt2 (550 MB) on first use.
 """
@@ -16,7 +16,10 @@ def both_ways():
     model = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False)
     parameters = list(model.transformer.h[-1].requires_grad_().parameters())
     logits = model(tokens[None]).logits[0, :-1]
-    losses = sf.ops.cross_entropy(logits, tokens[1:]).mean(), torch.nn.functional.cross_entropy(logits, tokens[1:])
+    losses = (
+        sf.ops.cross_entropy(logits, tokens[1:]).mean(),
+        torch.nn.functional.cross_entropy(logits.double(), tokens[1:]),
+    )
     return [(loss.detach(), *torch.autograd.grad(loss, [logits, *parameters], retain_graph=True)) for loss in losses]
 
 

@@ -44,7 +44,7 @@ def batch(size):
     return nn.functional.pad(symbols, (0, GAP + COPIED), value=SYMBOLS), symbols
 
 
-def train(steps=300):
+def train(steps=150):
     """The share of symbols that the trained model copies rightly, on new sequences."""
     torch.manual_seed(0)
     model = Model()
@@ -55,7 +55,7 @@ def train(steps=300):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if count % 50 == 0:
+        if count % 25 == 0:
             print(f"step {count:3}: loss {loss.item():.3f}")
     tokens, symbols = batch(64)
     return (model(tokens).argmax(-1) == symbols).float().mean().item()

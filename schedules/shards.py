@@ -120,7 +120,8 @@ class Cut:
 
     def merge(self, level: int, totals: Mapping[Slot, Node], ranks: str) -> tuple[dict[Slot, Node], dict[Slot, Node]]:
         """From every slice's states, along the axis `ranks`: the state before each slice, and that after all."""
-        starts, finals = {}, {}
+        starts: dict[Slot, Node] = {}
+        finals: dict[Slot, Node] = {}
         for at, fold in self._at(level):
             # The first state is taken as it is, since an identity times its overflowed fields would be NaN.
             merge = with_presence(_precise(fold).merge)
@@ -129,7 +130,7 @@ class Cut:
             carried = fold.merge.closure(self._used(fold, *_ALONG), ("left",))
             starts |= {(at, field): State(across, field, "before") for field in carried}
             finals |= {(at, field): State(across, field, "final") for field in self._used(fold, "final")}
-        return dict(starts), dict(finals)
+        return starts, finals
 
 
 def _like(node: Node, state: Node) -> Node:

@@ -48,6 +48,12 @@ def test_nothing_is_recorded_without_grad_mode():
             assert not sf.ops.softmax(x).requires_grad
 
 
+def test_integer_results_carry_no_gradient():
+    x = tensor(3, 5)
+    assert sf.ops.argmax(x).tolist() == x.argmax(-1).tolist()
+    assert [result.requires_grad for result in sf.ops.cummax(x)] == [True, False]
+
+
 def test_a_parameter_is_a_plain_tensor():
     x = torch.nn.Parameter(tensor(3, 5).detach())
     assert_close(grads(sf.ops.softmax, x), grads(softmax, x))
@@ -188,6 +194,12 @@ def test_autograd_sees_through_vmap():
 def test_batched_cotangents_are_refused():
     with pytest.raises(sf.ArgumentError, match="torch.func.jacrev"):
         torch.autograd.functional.jacobian(sf.ops.softmax, tensor(3, 5), vectorize=True)
+
+
+def test_a_tensor_as_a_default_is_refused():
+    weight = tensor(5)
+    with pytest.raises(sf.SpecError, match="no gradient"):
+        sf.kernel("n, n -> n")(lambda x, w=weight: x * w)
 
 
 def test_a_compiled_kernel_is_differentiable():

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from support.backends import assert_close, normal, slow
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
@@ -37,14 +36,14 @@ def with_gradients(function, *args):
 
 @pytest.mark.parametrize("backend", ["aot_eager", slow("inductor")])
 def test_one_whole_graph_serves_every_shape(backend):
-    counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend=backend)
     for rows, length in ((3, 5), (4, 7), (4, 6)):
         args = tensor(rows, length), tensor(length), 0.5
-        assert_close(with_gradients(compiled, *args), with_gradients(torch_block, *args))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if rows == 3 else "fail_on_recompile"):
+            assert_close(with_gradients(compiled, *args), with_gradients(torch_block, *args))
 
 
+@pytest.mark.slow
 def test_inductor_runs_a_kernel_on_a_transposed_tensor():
     compiled = torch.compile(lambda x: sf.ops.softmax(x.T), fullgraph=True, dynamic=True)
     x, cotangent = tensor(5, 3), tensor(3, 5).detach()

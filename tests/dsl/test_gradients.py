@@ -51,10 +51,12 @@ def test_complex_gradients_follow_torch():
     got = derived(sf.kernel("n, n -> n")(lambda z, w: sf.exp(z) * sf.conj(w)), [cotangent], z, w)
     leaves = [torch.tensor(x, requires_grad=True) for x in (z, w)]
     expected = torch.autograd.grad(leaves[0].exp() * leaves[1].conj(), leaves, torch.tensor(cotangent))
-    assert_close(tuple(got.values()), expected)
+    assert_close(tuple(got.values()), tuple(x.resolve_conj() for x in expected))
 
 
-@pytest.mark.parametrize("shapes", [((2, 1, 5), (3, 5), ()), ((1,), (2, 3, 5), (3,)), ((2, 3, 5), (), (2, 1))], ids=str)
+@pytest.mark.parametrize(
+    "shapes", [((2, 1, 5), (3, 5), ()), ((1,), (2, 3, 5), (3,)), ((2, 3, 5), (5,), (2, 1))], ids=str
+)
 def test_a_gradient_has_the_shape_of_its_broadcast_argument(shapes):
     a, b, initial = (wide(*shape) for shape in shapes)
     assert_matches_differences(sf.ops.linear_recurrence, a, b, initial=initial, return_final=True)
@@ -152,6 +154,33 @@ def test_matrices_and_moments(options):
         return product[0] * product[3] + product[1], spread[1] * spread[2]
 
     assert_matches_differences(kernel, *(wide(6, seed=seed) for seed in range(4)))
+
+
+def kalman(state, y, q):
+    mean, variance = state
+    gain = (variance + q * q) / (variance + q * q + 1)
+    return mean + gain * (y - mean), (1 - gain) * (variance + q * q)
+
+
+@pytest.mark.parametrize(
+    ("step", "fields"),
+    [
+        (kalman, 2),
+        (lambda h, x, a: (a * h[0] + 0.3 * h[1] + x, h[0]), 2),
+        (lambda h, x, a: sf.maximum(h + a, x), 1),
+        (lambda h, x, a: sf.minimum(sf.maximum(sf.sigmoid(a) * h + x, -1), 1), 1),
+    ],
+    ids=["fractional", "second order", "max-plus", "clamped"],
+)
+def test_derived_recurrences_have_gradients(step, fields):
+    recurrence = sf.recurrence(step)
+
+    @sf.kernel("b t, b t, b -> b t")
+    def kernel(x, a, start):
+        states = recurrence.scan(x, a, over="t", initial=(start, start * start) if fields == 2 else start)
+        return states[0] * states[1] if fields == 2 else states
+
+    assert_matches_differences(kernel, wide(2, 9), wide(2, 9, seed=1), wide(2))
 
 
 def test_a_sum_over_an_empty_axis_gives_zeros():
