@@ -80,17 +80,19 @@ class Search:
 
     def _explore(self, bench: Bench, deadline: float) -> None:
         end = deadline - min(_FINAL_SHARE * max(deadline - monotonic(), 0), _LONGEST_FINAL)
-        cost = 0.0  # Of checking and timing one candidate.
+        costs: list[float] = []  # Of checking and timing each candidate. The first includes the bench's set-up.
         while batch := self._batch(bench.width * (2 if self.outcomes else 1)):
-            ends = dict.fromkeys(batch, end - cost * bench.width) | ({} if self.outcomes else {batch[0]: inf})
+            ends = dict.fromkeys(batch, end - min(costs[1:], default=0) * bench.width) | (
+                {} if self.outcomes else {batch[0]: inf}
+            )
             built = bench.build(ends)
             for number in sorted(built, key=batch.index):
                 started = monotonic()
-                if started + cost > max(end, ends[number]):
+                if started + min(costs[1:], default=0) > max(end, ends[number]):
                     return
                 # One that has begun may run into the final's time: to cut it short would cost the bench's set-up.
                 self._try(bench, number, built[number], max(deadline, ends[number]))
-                cost = min(monotonic() - started, cost or inf) if self.outcomes[number].seconds else cost
+                costs += [monotonic() - started] if self.outcomes[number].seconds else []
             if len(built) < len(batch):
                 return
 
