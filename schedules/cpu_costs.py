@@ -12,7 +12,7 @@ from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_tiling import CACHE_LINE, TRANSPOSE_SIDE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
-from scanfold.schedules.stages import Keep, Scan, Stage, Sweep, Transpose, Write
+from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Sweep, Transpose, Write
 from scanfold.schedules.steps import Estimate
 
 # The machine's cores, not the threads in use: the schedule, and with it the bits of a result, must not depend on those.
@@ -45,6 +45,8 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
     counts = {axis: extents[axis] / (width if axis == stage.lane else 1) for axis in stage.domain}
     steps = math.prod(math.ceil(count) for count in counts.values())
     lines = steps / math.ceil(counts[stage.serial]) if stage.serial else 1
+    if stage.serial == tiling.launch.sweep and (strip := tiling.strip(stage)):
+        lines *= math.ceil(counts[stage.serial] / strip)
     work, chain, around, live = float(operations(stage)), 0.0, 6.0, 0.0
     for node in (*stage.nodes, *stage.sources):
         gathered = isinstance(node, Input) and node not in stage.sources and stage.lane in node.axes - {node.array.unit}
@@ -69,7 +71,7 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
         else:
             work += cost + (4 * wide if isinstance(job, Scan) else 0)
             chain = max(chain, _LATENCY * max(1, cost / 2))
-            around += sideways + 3 * registers
+            around += sideways + (3 + 6 * wide * isinstance(job, Reduce)) * registers
             live += len(job.carry)
     spilled = max(0.0, (live + 2 + operations(stage) / 16) * registers - 16)
     # One register's worth of a long formula leaves too little independent work in flight.

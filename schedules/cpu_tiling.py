@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
-from scanfold.schedules.launches import Launch
+from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Pipeline, Reduce, Scan, Stage, Sweep, Transpose, Write, pipeline
 from scanfold.schedules.steps import Schedule
@@ -15,6 +15,7 @@ from scanfold.schedules.targets import Target
 TRANSPOSE_SIDE = 8
 CACHE_LINE = 64
 _CAREFUL_TILE = 256
+_STRIP_BYTES = 16384
 _STREAM_AHEAD = 2048  # Bytes.
 
 
@@ -109,6 +110,24 @@ class Tiling:
         folds = any(isinstance(job, Scan | Reduce) and job.fold.axis == stage.lane for job in stage.jobs)
         return loads or folds or any(isinstance(job, Write) for job in stage.jobs)
 
+    def strip(self, stage: Stage) -> int | None:
+        """How much of the sweep a stage takes at a time, if less than the tile.
+
+        Where arrays lie across the sweep, a few positions at a time keep to memory order, and to the first cache.
+        """
+        sweep = self.launch.sweep
+        arrays = [node.array for node in stage.nodes if isinstance(node, Input)]
+        arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
+        across = [array for array in arrays if sweep in array.axes and array.unit == stage.lane != sweep]
+        if not across or stage.lane is None or volume(stage.domain - {sweep}, self.extents) <= self.width(stage):
+            return None
+        row = sum(
+            volume({*array.axes} & self.extents.keys() - {sweep}, self.extents) * dtypes.itemsize(array.dtype)
+            for array in across
+        )
+        strip = max(_STRIP_BYTES // bucket(row), 4)
+        return strip if strip < self.schedule.tile else None
+
     def streams(self, array: Array) -> bool:
         return self.schedule.streaming and array.role == "result" and self.launch.sweep in array.axes
 
@@ -141,6 +160,8 @@ class Tiling:
                     stage = max(walkers, key=lambda stage: (len(stage.domain), operations(stage)))
                     if axis == launch.sweep == stage.lane and len(stages) == 1:
                         distance = _STREAM_AHEAD // dtypes.itemsize(array.dtype) * (-1 if sweep.reverse else 1)
+                    elif axis == launch.sweep and stage.reverse is not None and (strip := self.strip(stage)):
+                        distance = -strip if stage.reverse else strip
                     lines = -(-self.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
                     found.setdefault(stage, []).append(Prefetch(array, axis, distance, lines))
         return found

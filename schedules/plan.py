@@ -94,10 +94,11 @@ class _Planner:
         weight = Counter(fold.axis for fold in reused)
         # A short sum that makes something larger than any array, as a dot product makes scores, belongs on chip.
         spreading = {fold for fold in folds if not any(fold.axes <= set(array.axes) for array in self.arrays)}
-        short = {fold.axis for fold in spreading & reused if self.sizes[fold.axis] <= INNER_LIMIT}
+        longest = max(self.sizes[fold.axis] for fold in folds)
+        short = {f.axis for f in spreading & reused if self.sizes[f.axis] <= min(INNER_LIMIT, longest - 1)}
 
         def rank(fold: Fold) -> tuple[int, ...]:
-            size = volume(fold.axes, self.sizes), self.sizes[fold.axis]
+            size = self.sizes[fold.axis], volume(fold.axes, self.sizes)
             return fold in ordered, not is_sum(fold), fold.axis not in short, weight[fold.axis], *size
 
         anchor = max(folds, key=rank)

@@ -128,6 +128,7 @@ class _Stager:
         self.tile: list[Stage | Transpose] = []
         self.makers: dict[Node, Stage] = {}  # The stage that has each value in its registers, or that finishes it.
         self.kept: dict[Node, list[tuple[Buffer, Stage | Transpose]]] = {}
+        self.copies: set[Stage | Transpose] = set()  # Those that bring inputs on chip. They lead their bodies.
         self.carries: dict[Fold, dict[int, Buffer]] = {}
 
     def run(self) -> Pipeline:
@@ -285,6 +286,8 @@ class _Stager:
         finished = max(
             (position(node) for node in (*needs, *after) if node not in self.makers or node in after), default=-1
         )
+        copied = sum(nest in self.copies for nest in body)
+        finished = max(finished, copied - 1)
         for index in range(max(streamed, finished + 1), len(body)):
             stage = body[index]
             if not isinstance(stage, Stage) or stage.domain != domain or (required and stage.lane != chosen):
@@ -348,6 +351,7 @@ class _Stager:
             stage = Stage(domain, lane, lane, jobs=[Keep(node, buffer)], nodes={node: None})
             self._body(domain).insert(0, stage)
             self.kept[node] = [(buffer, stage)]
+            self.copies.add(stage)
         return True
 
     def _source(self, node: Node, lane: str | None) -> Buffer:
@@ -363,4 +367,6 @@ class _Stager:
         copy, body = Transpose(source, self._buffer(source.dtype, source.axes, lane)), self._body(source.axes)
         body.insert(body.index(producer) + 1 if producer in body else 0, copy)
         self.kept[node].append((copy.target, copy))
+        if producer in self.copies or producer not in body:
+            self.copies.add(copy)
         return copy.target

@@ -29,11 +29,13 @@ class Nests:
     tiling: Tiling
     extent: dict[str, Value]
     adding: Value
+    start: dict[str, Value]  # Where the current strip starts in the tile.
 
     @contextmanager
     def loops(self, axes: Sequence[str]) -> Iterator[dict[str, Value]]:
         with ExitStack() as stack:
-            yield {axis: stack.enter_context(self.arithmetic.builder.loop(self.extent[axis])) for axis in axes}
+            counters = (stack.enter_context(self.arithmetic.builder.loop(self.extent[axis])) for axis in axes)
+            yield {axis: counter + self.start.get(axis, 0) for axis, counter in zip(axes, counters, strict=True)}
 
     def transpose(self, copy: Transpose) -> None:
         machine, side = self.arithmetic.builder, TRANSPOSE_SIDE
@@ -55,6 +57,21 @@ class Nests:
                 self.scratch.store(copy.target, target.moved(old, corner[old] + k), row)
 
     def stage(self, stage: Stage) -> None:
+        machine, sweep, strip = self.arithmetic.builder, self.tiling.launch.sweep, self.tiling.strip(stage)
+        if strip is None:
+            self._walk(stage)
+            return
+        whole = self.extent[sweep]
+
+        def walk_strip(number: Value) -> None:
+            self.start[sweep] = (number * strip).held("strip")
+            self.extent[sweep] = (whole - self.start[sweep]).min(strip).held()
+            self._walk(stage)
+
+        self.count(self._divide(whole + (strip - 1), strip), bool(stage.reverse), walk_strip, None)
+        self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
+
+    def _walk(self, stage: Stage) -> None:
         with self.loops([a for a in self.tiling.capacity if a in stage.domain - {stage.lane, stage.serial}]) as at:
             if stage.lane is None or stage.lane == stage.serial:
                 _Line(self, stage, Point(at)).run()
@@ -133,6 +150,8 @@ class _Line:
             self.registers[id(job)] = {field: self.machine.variable(value, "state") for field, value in state.items()}
         sums = [job for job in self.running if isinstance(job, Reduce) and algebra.accumulating(job.fold.merge)]
         steps = nests.tiling.capacity[stage.serial] // (self.width if self.along else 1) if stage.serial else 1
+        if stage.serial == nests.tiling.launch.sweep:
+            steps = nests.tiling.strip(stage) or steps
         between = partial(self._flush, sums) if sums and steps > _RUN else None
         if (serial := stage.serial) is None:
             self._step(point)
@@ -140,7 +159,10 @@ class _Line:
             nests.vectors(stage, point, self._step, between)
         else:
             nests.count(
-                nests.extent[serial], bool(stage.reverse), lambda at: self._step(point.moved(serial, at)), between
+                nests.extent[serial],
+                bool(stage.reverse),
+                lambda at: self._step(point.moved(serial, at + nests.start.get(serial, 0))),
+                between,
             )
         self._flush([job for job in self.running if isinstance(job, Reduce)])
         for job in self.running:

@@ -111,7 +111,7 @@ class _Emitter:
         extent = {axis: machine.const(size, "int64") for axis, size in launch.inner}
         if tiling.schedule.rows:
             extent[tiling.schedule.rows] = rows
-        nests = Nests(self.arithmetic, self.arrays, self.scratches[tiling], tiling, extent, adding)
+        nests = Nests(self.arithmetic, self.arrays, self.scratches[tiling], tiling, extent, adding, {})
         for item in tiling.pipeline.items:
             self._sweep(nests, item) if isinstance(item, Sweep) else _nest(nests, item)
 
