@@ -75,12 +75,11 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
     length, rows = sizes[launch.sweep], volume(launch.parallel, sizes)
     found = [schedule for schedule in _shapes(launch, sizes, target) if _positions(launch, schedule) <= _ON_CHIP_LIMIT]
     several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
-    for schedule in [] if launch.split else list(found):
-        if schedule.resident or not (several or rows < 4 * cpu_costs.CORES * schedule.block):
-            continue
-        if several and schedule.lanes == launch.sweep:
+    for schedule in [schedule for schedule in found if not schedule.resident]:
+        few = rows < 4 * cpu_costs.CORES * schedule.block
+        if several and schedule.lanes == launch.sweep and (few or launch.inner or length > _RESIDENT_TILES[-1]):
             found.append(replace(schedule, split=schedule.tile, resident=True))
-        elif length >= 64 * schedule.tile:
+        elif few and length >= 64 * schedule.tile:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:

@@ -125,7 +125,8 @@ class Tiling:
             volume({*array.axes} & self.extents.keys() - {sweep}, self.extents) * dtypes.itemsize(array.dtype)
             for array in across
         )
-        strip = max(_STRIP_BYTES // bucket(row), 4)
+        written = any(array.role == "result" for array in across)  # Interleaved rows would be written in part lines.
+        strip = 1 if written and row >= 16 * CACHE_LINE else max(_STRIP_BYTES // bucket(row), 4)
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:
@@ -161,7 +162,7 @@ class Tiling:
                     if axis == launch.sweep == stage.lane and len(stages) == 1:
                         distance = _STREAM_AHEAD // dtypes.itemsize(array.dtype) * (-1 if sweep.reverse else 1)
                     elif axis == launch.sweep and stage.reverse is not None and (strip := self.strip(stage)):
-                        distance = -strip if stage.reverse else strip
+                        distance = max(strip, 2) * (-1 if stage.reverse else 1)
                     lines = -(-self.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
                     found.setdefault(stage, []).append(Prefetch(array, axis, distance, lines))
         return found
