@@ -5,6 +5,7 @@ python -m benchmarks.compiled_report [--arch sm_90] [WORD ...]
 
 import argparse
 import re
+from collections import ChainMap
 from dataclasses import dataclass
 
 from benchmarks import ptx
@@ -29,7 +30,7 @@ class Report:
     PTX on the path that whole, aligned tiles take.
 
     load_bits, store_bits:  of its widest access; 0 if it has no vector access of that kind.
-    reads:                  the bytes that it loads as vectors, over those of the inputs along the sweep.
+    reads, writes:          the bytes that it moves as vectors, over those of its inputs, or results, along the sweep.
     exps:                   for each element, or for each state where there are inner axes.
     """
 
@@ -41,6 +42,7 @@ class Report:
     load_bits: int
     store_bits: int
     reads: float
+    writes: float
     exps: float
 
 
@@ -50,7 +52,7 @@ def report(compiled: Compiled) -> Report:
     main = max(solution.steps, key=lambda step: sum(volume(node.axes, sizes) for node in step.launch.nodes))
     at = solution.steps.index(main)
     path = ptx.MainPath.of(ptx.entry(code, executable.lowered.kernels[at].name))
-    tile_bytes, elements = _share_of_a_thread(main)
+    read, written, elements = _share_of_a_thread(main)
     return Report(
         repr(solution.schedule),
         len(solution.steps),
@@ -59,20 +61,24 @@ def report(compiled: Compiled) -> Report:
         len(_FLOAT_ATOMIC.findall(code)),
         8 * max(ptx.vector_bytes(path.text, "ld"), default=0),
         8 * max(ptx.vector_bytes(path.text, "st"), default=0),
-        path.count(lambda block: sum(ptx.vector_bytes(block, "ld"))) / tile_bytes,
+        path.count(lambda block: sum(ptx.vector_bytes(block, "ld"))) / read,
+        path.count(lambda block: sum(ptx.vector_bytes(block, "st"))) / written if written else 0,
         path.count(lambda block: block.count("ex2.approx")) / elements,
     )
 
 
-def _share_of_a_thread(step: Step) -> tuple[int, int]:
-    """The bytes of its inputs in one tile, and the elements whose exps it takes in one round."""
+def _share_of_a_thread(step: Step) -> tuple[int, int, int]:
+    """The bytes of its inputs and of its results in one tile, and the elements whose exps it takes in one round."""
     launch, tiling = step.launch, step.schedule
     assert isinstance(tiling, Tiling)
-    layouts = {array: own for trip in work_of(with_group_sums(launch), tiling) for array, own in trip.reads.items()}
-    tile_bytes = sum(own.count(array.axes) * dtypes.itemsize(array.dtype) for array, own in layouts.items())
+    trips = work_of(with_group_sums(launch), tiling)
+    read, written = (
+        sum(own.count(array.axes) * dtypes.itemsize(array.dtype) for array, own in ChainMap(*side).items())
+        for side in ([trip.reads for trip in trips], [trip.writes for trip in trips])
+    )
     spaces = [node.axes for node in launch.nodes if is_map(node, "exp", "exp2")]
     spaces += [fold.elements[fold.merge.leader.field].axes for fold in launch.folds if fold.merge.leader]
-    return tile_bytes, max(map(tiling.layout.count, spaces), default=1)
+    return read, written, max(map(tiling.layout.count, spaces), default=1)
 
 
 def compiled_case(case: Case, arch: str) -> Compiled:
@@ -86,12 +92,13 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="only the rows whose names have all these words")
     parser.add_argument("--arch", default="sm_90")
     options = parser.parse_args()
-    heads = "work", "kernels", "registers", "spilled bytes", "float atomics", "load bits", "store bits", "reads", "exps"
+    heads = "work", "kernels", "registers", "spilled bytes", "float atomics", "load bits", "store bits"
+    heads += "reads", "writes", "exps"
     print(f"| {' | '.join(heads)} | schedule |\n{'|---' * (len(heads) + 1)}|")
     for case in cases(" ".join(options.words)):
         found = report(compiled_case(case, options.arch))
         counts = found.kernels, found.registers, found.spill_bytes, found.float_atomics, found.load_bits
-        cells = case.name, *counts, found.store_bits or "-", f"{found.reads:.2f}", f"{found.exps:.2f}"
+        cells = case.name, *counts, found.store_bits, *(f"{n:.2f}" for n in (found.reads, found.writes, found.exps))
         print(f"| {' | '.join(map(str, cells))} | `{found.schedule}` |", flush=True)
 
 

@@ -19,14 +19,17 @@ _MOST = {"threads": MAX_THREADS, "along": MAX_THREADS, "inner": MAX_THREADS, "it
 _MOST |= {"staged": 64, "repeats": 1024, "blocks": 1 << 30}
 _MOST_UNROLLED = 512  # The values of one node that a thread may have, however many of them spill.
 _STREAMED_ITEMS = 16
-_MANY_REGISTERS = 144
 
 
 def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
-    """Those that are expected to spill registers are left out."""
+    """A schedule that is expected to spill registers is left out, unless all are."""
     device = device_of(target)
     plainest, *others = dict.fromkeys(Space(launch, sizes, device))
-    return [plainest, *(schedule for schedule in others if not _excess(launch, sizes, schedule, device, True))]
+    spills = {
+        found: _spills(launch, sizes, found, device) for found in others if not _excess(launch, sizes, found, device)
+    }
+    lean = not all(spills.values())
+    return [plainest, *(schedule for schedule in spills if not spills[schedule] or not lean)]
 
 
 def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> Schedule:
@@ -35,7 +38,7 @@ def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> S
     device = device_of(target)
     problem = _mistake(schedule, device)
     nearest = schedule if problem else _nearest(launch, sizes, schedule)
-    if problem := problem or _excess(launch, sizes, nearest, device, False):
+    if problem := problem or _excess(launch, sizes, nearest, device):
         raise ArgumentError(f"{schedule!r} cannot run on {target}: {problem}. Take one from `k.schedules(...)`")
     return nearest
 
@@ -53,7 +56,9 @@ def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> 
     assert isinstance(schedule, CudaSchedule)
     steps = cuda_steps.steps_of(launch, sizes, schedule)
     costs = zip(steps, cuda_costs.costs_of(steps, sizes, device_of(target)), strict=True)
-    return [Step(part, replace(tiling, roomy=cost.registers > _MANY_REGISTERS)) for (part, tiling), cost in costs]
+    return [
+        Step(part, replace(tiling, resident=cuda_costs.resident_blocks(tiling, cost))) for (part, tiling), cost in costs
+    ]
 
 
 def _mistake(schedule: CudaSchedule, device: Device) -> str | None:
@@ -85,14 +90,18 @@ def _nearest(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> CudaSchedu
     return schedule
 
 
-def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device, may_not_spill: bool) -> str | None:
+def _spills(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device) -> bool:
+    steps = cuda_steps.steps_of(launch, sizes, schedule)
+    costs = zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True)
+    return any(cost.registers > cuda_costs.most_registers(tiling.threads) for (_, tiling), cost in costs)
+
+
+def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device) -> str | None:
     """What a schedule needs more of than there is."""
     steps = cuda_steps.steps_of(launch, sizes, schedule)
     for (part, tiling), cost in zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True):
         if cost.shared_bytes > device.shared_bytes:
             return f"it needs {cost.shared_bytes:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
-        if may_not_spill and cost.registers > cuda_costs.most_registers(tiling.threads):
-            return "it would spill registers"
         if max(map(tiling.layout.count, {node.axes for node in part.nodes})) > _MOST_UNROLLED:
             return f"a thread would have more than {_MOST_UNROLLED} values at once; raise `inner` or lower `items`"
     return None

@@ -8,9 +8,10 @@ from functools import lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, is_map
 from scanfold.schedules.cuda_devices import REGISTERS, Device
+from scanfold.schedules.cuda_instructions import Work
 from scanfold.schedules.cuda_staging import with_group_sums
 from scanfold.schedules.cuda_tilings import WARP, Layout, Tiling
-from scanfold.schedules.cuda_work import Trip, Work, work_of
+from scanfold.schedules.cuda_work import Trip, work_of
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.steps import Estimate
 
@@ -20,10 +21,11 @@ _BLOCK_START = 0.5e-6
 _BLOCK_RATE = 1e9  # Blocks that the chip starts in a second.
 _LOOK_BACK = 1.2e-6  # For the ticket, and for each wait that follows another.
 _CYCLES_ALONE = 1.6  # Between the instructions of a warp that has its scheduler to itself.
+_PER_REGISTER = 1e-4  # Breaks ties in favour of the kernel that leaves room for more warps.
 _CACHE_SPEEDUP = 1.8
 _OVERLAP = 3  # The norm in which the units' times add up: all but the longest are partly hidden.
 _BURST_EFFICIENCY = {32: 0.55, 64: 0.8, 128: 0.93, 256: 0.98}  # Of DRAM, by the bytes that are read side by side.
-_ACCESS_EFFICIENCY = {1: 0.6, 2: 0.7, 4: 0.85, 8: 0.93}  # By the bytes of one thread's access.
+_ACCESS_EFFICIENCY = {1: 0.55, 2: 0.7, 4: 0.85, 8: 0.93}  # By the bytes of one thread's access.
 
 
 def most_registers(threads: int) -> int:
@@ -42,7 +44,13 @@ class KernelCost:
 
     @property
     def seconds(self) -> float:
-        return self.overhead + math.pow(sum(time**_OVERLAP for time in self.times.values()), 1 / _OVERLAP)
+        overlapped = math.pow(sum(time**_OVERLAP for time in self.times.values()), 1 / _OVERLAP)
+        return self.overhead + overlapped * (1 + self.registers * _PER_REGISTER)
+
+
+def resident_blocks(tiling: Tiling, cost: KernelCost) -> int:
+    """What to ask of the compiler, leaving it some registers to spare. A small kernel is best left to it."""
+    return max(1, int(REGISTERS / (tiling.threads * (cost.registers * 1.1 + 8)))) if cost.registers > 80 else 0
 
 
 def kernel_cost(

@@ -7,6 +7,7 @@ from itertools import product
 from scanfold.schedules import algebra
 from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device
 from scanfold.schedules.cuda_schedules import CudaSchedule, inner_classes, row_axes, streams
+from scanfold.schedules.cuda_staging import trips
 from scanfold.schedules.cuda_steps import can_chain
 from scanfold.schedules.cuda_tilings import WARP, doubled, vector_length
 from scanfold.schedules.launches import Launch, Sizes, volume
@@ -35,6 +36,8 @@ class Space:
         self.summed = buckets[launch.group.axis] if launch.group else 1
         self.inner = volume([max(alike, key=buckets.__getitem__) for alike in inner_classes(launch)], buckets)
         self.inner_is_dense = lead is not None and lead.unit in dict(launch.inner)
+        self.replays = any(trip.replayed for trip in trips(launch))  # Each round then leaves a checkpoint.
+        self.fields = sum(len(fold.elements) for fold in launch.scans)
         self.mixed = len({array.unit for array in arrays}) > 1
         self.has_gains = any(algebra.gains(fold.merge, launch.used_fields(fold)) for fold in launch.folds)
         # Whether there are rows enough to fill the chip with no threads along the sweep.
@@ -58,7 +61,7 @@ class Space:
 
     def _along(self) -> Iterator[CudaSchedule]:
         """Neighbouring threads go along the sweep."""
-        least = min(self.vector, self.length)
+        least = min(self.vector, self.length, max(1, 32 // doubled(self.fields)))
         for along, items in product(_powers(1, MAX_THREADS), _powers(least, _MOST_VALUES)):
             whole = along * items == self.length
             coalesced = along >= (min(8, self.length // least) if whole else WARP)
@@ -68,11 +71,9 @@ class Space:
 
     def _across(self) -> Iterator[CudaSchedule]:
         """Neighbouring threads take neighbouring rows, a vector of them each if they like."""
-        for rows, threads in product(sorted({min(self.dense, n) for n in (1, 4, self.vector)}), (128, 256)):
+        for rows, threads in product(sorted({min(self.dense, n) for n in (4, self.vector)}), (128, 256)):
             widths = {min(self.dense // rows, width) for width in ((8, WARP) if rows > 1 else (WARP,))}
-            for along, values in product(
-                sorted({1, *(threads // width for width in widths)}), (16, 32, 64)[rows // 8 :][:2]
-            ):
+            for along, values in product(sorted({1, *(threads // width for width in widths)}), (16, 32)):
                 items = min(values // rows, self.length)
                 along = min(along, self.length // items)
                 yield CudaSchedule(self._block(threads, along, rows), along, items, rows=rows)
@@ -104,7 +105,7 @@ class Space:
             held = threads // inner * rows
             for items in {max(1, min(16, values // states)) for values in (32, _MOST_VALUES)} if held >= 8 else ():
                 for tile in (16, 32) if launch.group or self.inner_is_dense else (32, 64):
-                    if held * tile <= 32 * threads:
+                    if held * tile <= 32 * threads and (items >= 8 or not self.replays):
                         tile = max(items, min(tile, self.length))
                         yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
 
@@ -118,7 +119,7 @@ class Space:
         clusters = self.device.clusters and bool(launch.folds) and not launch.group and tiles <= MAX_CLUSTER
         if clusters and shape.along == shape.threads >= 128 and values >= 16:
             yield replace(shape, row="held", blocks=tiles)
-        if values > max(32, 8 * shape.rows):
+        if values > 32:
             return
         if not launch.folds and not launch.inner:
             yield replace(shape, row="split", blocks=tiles)

@@ -44,7 +44,9 @@ def _tiling(part: Launch, whole: Launch, sizes: Sizes, schedule: CudaSchedule) -
     if part.sweep != whole.sweep or not part.stores:
         return tiling_of(part, sizes, _plain(part, sizes, schedule), most_summed)
     tiling = tiling_of(part, sizes, schedule, most_summed)
-    tiling = replace(tiling, twice=doubled(part.length(sizes)) >= 4 * schedule.along * schedule.items)
+    # Masks matter where there is little else to do for an element. A second copy of a scan costs many registers.
+    long = doubled(part.length(sizes)) >= 4 * schedule.along * schedule.items
+    tiling = replace(tiling, twice=long and (bool(part.inner) or not part.scans))
     if part.split and part.split.span == schedule.tile and not schedule.staged:
         tiling = replace(tiling, held=True, prefetch=False, twice=False)
     if part.split and schedule.row == "chained":
@@ -87,10 +89,12 @@ def _launches(launch: Launch, row: str, span: int, apart: int | None, wide: bool
     return tuple(_chained(fast, span) if row == "chained" else split_sweep(fast, span) if span else [fast])
 
 
+@lru_cache(maxsize=256)
 def _is_ill_conditioned(fold: Fold) -> bool:
     return algebra.is_coupled(fold.merge) and not fold.merge.commutative
 
 
+@lru_cache(maxsize=256)
 def _has_gains(fold: Fold) -> bool:
     return bool(algebra.gains(fold.merge, range(len(fold.elements))))
 

@@ -122,7 +122,7 @@ class Tiling(Schedule):
     prefetch:  whether the next tile is loaded before this one is computed.
     wide:      whether float32 states that hold gains, or that one thread carries, are merged in float64.
     twice:     whether whole tiles have code of their own, which tests no position.
-    roomy:     whether the compiler is told not to spill registers for the sake of another resident block.
+    resident:  the blocks that should fit a multiprocessor. With 0 the compiler chooses, and may spill to fit more.
     """
 
     threads: int
@@ -135,7 +135,7 @@ class Tiling(Schedule):
     prefetch: bool = False
     wide: bool = True
     twice: bool = False
-    roomy: bool = False
+    resident: int = 0
 
     def tile(self, sweep: str) -> int:
         """The positions of the sweep that a block loads at once."""

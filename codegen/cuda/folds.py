@@ -122,6 +122,8 @@ class Ordered(Running):
         assert total is not None
         earlier, total = self.team.across_warps(merge, total, identity if self.scanned else None, reverse)
         if self.look_back:
+            if earlier and len(befores) == 1:  # One state fewer is then kept meanwhile.
+                befores, earlier = [merge(earlier, befores[0])], None
             carry = merge(carry, self.look_back(slots, slots.widened(total)))
         start = merge(self.working(carry), earlier) if earlier else self.working(carry)
         return [slots.narrowed(merge(start, before)) for before in befores], merge(carry, total)

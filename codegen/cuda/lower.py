@@ -73,7 +73,7 @@ def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Ext
     parameters = block.parameters
     declarations = (f"    {p.c_type}{' __restrict__' * p.c_type.endswith('*')} {p.name}" for p, _ in parameters)
     cluster = f" __cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else ""
-    bounds = f"{tiling.threads}, 1" if tiling.roomy else tiling.threads
+    bounds = f"{tiling.threads}, {tiling.resident}" if tiling.resident else tiling.threads
     source = "".join(
         [
             f'extern "C" __global__ void __launch_bounds__({bounds}){cluster} {name}(\n',

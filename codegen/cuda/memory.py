@@ -3,7 +3,7 @@
 Runs move as vectors where a test at run time finds them aligned and whole, and else element by element.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 
@@ -136,38 +136,46 @@ class Transfer:
         value = self.block.builder.call(f"sf_from_{dtype}", "float32", raw) if dtype in dtypes.HALVES else raw
         return value.to(dtypes.computed_in(dtype)).held(f"in_{array_name(self.array).removeprefix('arg_')}")
 
-    def _offsets(self, place: Place) -> Callable[[Point], Value]:
-        """In the units that memory is read in. What is the same for all points is computed once, here."""
-        builder, axes, first = self.block.builder, self.array.axes, self.runs[0]
-        strides = {axis: self.block.stride(self.array, axis) * len(self.parts) for axis in axes}
-        base = sum((place.position(axis, first) * strides[axis] for axis in axes), builder.const(0, "int64"))
-        base = base.held("offset")
-        return lambda point: sum((strides[axis] * place.offset(axis, point) for axis in axes), base)
+    def _start(self, place: Place) -> Value:
+        """The offset of the thread's first element, in the units that memory is read in."""
+        terms = (place.position(axis, self.runs[0]) * self._stride(axis) for axis in self.array.axes)
+        return sum(terms, self.block.builder.const(0, "int64")).held("offset")
+
+    def _stride(self, axis: str) -> Value:
+        return self.block.stride(self.array, axis) * len(self.parts)
+
+    def _walk(self, place: Place, start: Value) -> Iterator[tuple[Point, Value]]:
+        """Each run with its offset, which follows from the one before."""
+        strided, last = [axis for axis in self.array.axes if axis != self.unit], self.runs[0]
+        for run in self.runs:
+            steps = [(axis, step) for axis in strided if (step := place.offset(axis, run) - place.offset(axis, last))]
+            if steps:
+                moved, last = sum((self._stride(axis) * step for axis, step in steps), start), run
+                start = self.block.builder.call("sf_afresh", "int64", moved).held("offset")
+            yield run, start + place.offset(self.unit, run) * len(self.parts)
 
     def _move_vectors(self, verb: str, place: Place, wanted: Value) -> None:
-        builder, pointer, offset = self.block.builder, self.block.pointer(self.array), self._offsets(place)
+        builder, pointer, start = self.block.builder, self.block.pointer(self.array), self._start(place)
         count, size = self.width * len(self.parts), self.width * dtypes.itemsize(self.array.dtype)
-        quick = builder.call("sf_is_aligned", "bool", pointer, offset(self.runs[0]), builder.int(size))
+        quick = builder.call("sf_is_aligned", "bool", pointer, start, builder.int(size))
         others = [axis for axis in self.array.axes if axis != self.unit]
         for axis in others:
             if self.layout[axis].count > 1:
                 quick = quick & (self.block.stride(self.array, axis) & self.width - 1).equals(0)
 
-        def move(form: str, number: int, *bounds: Value) -> None:
-            at = builder.int(number * size // _WORD)
-            builder.do(
-                f"sf_{verb}_{form}<{count}>", self.cells.pointer, at, pointer, offset(self.runs[number]), *bounds
-            )
+        def move(form: str, run: Point, offset: Value, *bounds: Value) -> None:
+            at = builder.int(self._numbers[run] * size // _WORD)
+            builder.do(f"sf_{verb}_{form}<{count}>", self.cells.pointer, at, pointer, offset, *bounds)
 
         with builder.when(quick & place.has_whole_vectors(self.unit, self.width)):
-            for number, run in enumerate(self.runs):
-                move("vector", number, wanted & place.exists(self.array.axes, run))
+            for run, offset in self._walk(place, start):
+                move("vector", run, offset, wanted & place.exists(self.array.axes, run))
         with builder.otherwise():
-            for number, run in enumerate(self.runs):
+            for run, offset in self._walk(place, start):
                 low, high = place.bounds(self.unit, run)
                 low, high = builder.int(0 if low is None else low), builder.int(self.width if high is None else high)
                 high = builder.select(wanted & place.exists(others, run), high, 0)
-                move("ragged", number, low * len(self.parts), high * len(self.parts))
+                move("ragged", run, offset, low * len(self.parts), high * len(self.parts))
 
     def load(self, place: Place, wanted: Value | None = None) -> "Transfer":
         """What does not exist, or is not wanted, is 0."""
@@ -175,11 +183,11 @@ class Transfer:
         if self.vectors:
             self._move_vectors("load", place, wanted)
             return self
-        pointer, offset = self.block.pointer(self.array), self._offsets(place)
-        for point in self.runs:
+        pointer = self.block.pointer(self.array)
+        for point, offset in self._walk(place, self._start(place)):
             exists = wanted & place.exists(self.array.axes, point)
             for at, part in enumerate(self.parts):
-                self.cells[self._cell(point, part)] = self.block.load(pointer, offset(point) + at, self.dtype, exists)
+                self.cells[self._cell(point, part)] = self.block.load(pointer, offset + at, self.dtype, exists)
         return self
 
     def store(self, place: Place, values: Mapping[tuple[Point, Part], Value], wanted: Value) -> None:
@@ -187,12 +195,17 @@ class Transfer:
         builder, dtype = self.block.builder, self.array.dtype
         cells = {self._cell(*key): value.to(dtypes.computed_in(dtype)) for key, value in values.items()}
         if not self.vectors:
-            pointer, offset = self.block.pointer(self.array), self._offsets(place)
-            for point, part in values:
-                value = cells[self._cell(point, part)]
-                raw = builder.call(f"sf_pack_{dtype}", "uint32", value, value) if dtype in dtypes.HALVES else value
+            pointer = self.block.pointer(self.array)
+            for point, offset in self._walk(place, self._start(place)):
                 exists = wanted & place.exists(self.array.axes, point)
-                self.block.store(pointer, offset(point) + self.parts.index(part), raw.to(self.dtype), exists)
+                for at, part in enumerate(self.parts):
+                    if (value := cells.get(self._cell(point, part))) is not None:
+                        raw = (
+                            builder.call(f"sf_pack_{dtype}", "uint32", value, value)
+                            if dtype in dtypes.HALVES
+                            else value
+                        )
+                        self.block.store(pointer, offset + at, raw.to(self.dtype), exists)
             return
         if dtype in dtypes.HALVES:
             for at in range(self.cells.count):

@@ -14,6 +14,12 @@ template <class T> SF_INLINE void sf_store(T* data, long long offset, T value, b
   if (wanted) data[offset] = value;
 }
 
+// Hides where an offset comes from, so that those which follow from it are not all kept in registers round a loop.
+SF_INLINE long long sf_afresh(long long offset) {
+  asm volatile("mov.b64 %0, %0;" : "+l"(offset));
+  return offset;
+}
+
 template <class T> SF_INLINE bool sf_is_aligned(const T* data, long long offset, int bytes) {
   return ((unsigned)(unsigned long long)data + (unsigned)offset * (unsigned)sizeof(T)) % (unsigned)bytes == 0;
 }
@@ -59,11 +65,22 @@ template <int N, class T> SF_INLINE void sf_load_vector(unsigned* words, int at,
   }
 }
 
+template <int N, class T> SF_INLINE void sf_share_vector(const unsigned* words, T* data, int offset, bool wanted) {
+  if (!wanted) return;
+  if constexpr (N * sizeof(T) == 16) *(uint4*)(data + offset) = make_uint4(words[0], words[1], words[2], words[3]);
+  else *(uint2*)(data + offset) = make_uint2(words[0], words[1]);
+}
+
+// In PTX, since the compiler would split a plain store to share code with the ragged one.
 template <int N, class T> SF_INLINE void sf_store_vector(const unsigned* words, int at, T* data, long long offset, bool wanted) {
   if (!wanted) return;
-  if constexpr (N * sizeof(T) == 16) *(uint4*)(data + offset) = make_uint4(words[at], words[at + 1], words[at + 2], words[at + 3]);
-  else if constexpr (N * sizeof(T) == 8) *(uint2*)(data + offset) = make_uint2(words[at], words[at + 1]);
-  else *(unsigned*)(data + offset) = words[at];
+  if constexpr (N * sizeof(T) == 16) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" : : "l"(data + offset), "r"(words[at]), "r"(words[at + 1]), "r"(words[at + 2]), "r"(words[at + 3]) : "memory");
+  } else if constexpr (N * sizeof(T) == 8) {
+    asm volatile("st.global.v2.u32 [%0], {%1, %2};" : : "l"(data + offset), "r"(words[at]), "r"(words[at + 1]) : "memory");
+  } else {
+    asm volatile("st.global.u32 [%0], %1;" : : "l"(data + offset), "r"(words[at]) : "memory");
+  }
 }
 
 // For a vector that is misaligned, or of which only the elements from `low` and below `high` exist.

@@ -69,7 +69,7 @@ class SharedTile:
             words = words_for(builder, self.node.dtype, width, "vector")
             for index in range(width):
                 set_element(words, index, values[start + index])
-            builder.do(f"sf_store_vector<{width}>", words.pointer, builder.int(0), self.pointer, base + start, writes)
+            builder.do(f"sf_share_vector<{width}>", words.pointer, self.pointer, base + start, writes)
 
     def batch(self, tile: Tile) -> int:
         """How many items are best written at once: enough for a vector, or for a value for each lane."""

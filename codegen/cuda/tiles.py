@@ -21,6 +21,7 @@ from scanfold.schedules.launches import Launch
 
 Source = Callable[[Point], Value]
 _WORTH_A_BRANCH = 8  # Items of a thread.
+_FAR = 1 << 62  # Beyond any position.
 _SYMMETRIC = ("add", "mul", "maximum", "minimum", "fmax", "fmin", "and", "or", "xor")
 
 
@@ -63,6 +64,7 @@ class Tile:
         self.sources: dict[Node, Source] = dict(within.sources) if within else {}
         self.transfers: dict[Array, Transfer] = dict(within.transfers) if within else {}
         self.vectors: dict[tuple[Node, int], list[Value]] = {}  # Those read from shared memory, by their offsets.
+        self._bounds: dict[tuple[Node, Point], Value] = {}
 
     def inside(self, windows: Mapping[str, Window]) -> "Tile":
         """The tile with these windows in place of its own."""
@@ -127,11 +129,28 @@ class Tile:
                 return self.place.position(axis, point).held("index")
             case Size(axis):
                 return self.block.size(axis)
+            case Map("lt" | "le" | "eq" | "ne", args) if args.count(Index(self.launch.sweep)) == 1:
+                return self._compare_with_index(node, point)
             case State(fold):
                 assert fold.axis != self.launch.sweep, "no pass has advanced this fold"
                 self._reduce_across(fold, point)
                 return self.values[node, point]
         return None
+
+    def _compare_with_index(self, node: Map, point: Point) -> Value | None:
+        """A bound that is the same along the sweep is counted from the thread's first position, once. Each test is
+        then of 32 bits, and with a constant."""
+        sweep, at = self.launch.sweep, node.args.index(Index(self.launch.sweep))
+        bound = node.args[1 - at]
+        if sweep in bound.axes:
+            return None
+        key = bound, self.layout.restricted(point, bound.axes)
+        if key not in self._bounds:
+            first = self.place.position(sweep, self.layout.moved(point, sweep, 0))
+            distance = self.value(bound, point).max(-_FAR).min(_FAR) - first
+            self._bounds[key] = distance.max(-1).min(self.layout[sweep].extent).to("int32").held("bound")
+        sides = [self.block.builder.int(self.place.offset(sweep, point)), self._bounds[key]]
+        return self.block.arithmetic.apply(node.primitive, sides[::-1] if at else sides, "bool").held("compared")
 
     def _reduce_across(self, fold: Fold, point: Point) -> None:
         """A reduction over an inner axis, or over a group's rows. Barriers serve a whole tile at once."""
