@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from scanfold.dsl.ir import (
     Const,
@@ -49,6 +50,7 @@ def affine_form(node: Node, variable: Node) -> tuple[Node, Node] | None:
     return slope, rest
 
 
+@lru_cache(maxsize=256)
 def accumulating(merge: Merge) -> frozenset[int]:
     """The float fields whose rounding errors build up along a sweep, so that their carry should be wider.
 
@@ -73,11 +75,16 @@ def gains(merge: Merge, fields: Iterable[int]) -> tuple[Node, ...]:
 
     A partial product of gains can underflow or overflow where the sequential loop does not.
     """
+    return _gains(merge, tuple(field for field in merge.closure(fields, ("left",)) if is_float(merge.left[field])))
+
+
+@lru_cache(maxsize=1024)
+def _gains(merge: Merge, carried: tuple[int, ...]) -> tuple[Node, ...]:
     found: list[Node] = []
-    carried = [field for field in merge.closure(fields, ("left",)) if is_float(merge.left[field])]
     results = unguarded([merge.results[field] for field in carried])
     for result in filter(is_float, walk(results, lambda node: not is_map(node, "where", *SELECTIONS))):
-        for form in filter(None, (affine_form(result, merge.left[field]) for field in carried)):
+        read = [node for node in walk([result]) if isinstance(node, Operand) and node.side == "left" and is_float(node)]
+        for form in filter(None, (affine_form(result, operand) for operand in read)):
             slope = form[0]
             while is_map(slope, "where") and any(isinstance(arg, Const) for arg in slope.args[1:]):
                 slope = slope.args[2] if isinstance(slope.args[1], Const) else slope.args[1]
@@ -86,6 +93,7 @@ def gains(merge: Merge, fields: Iterable[int]) -> tuple[Node, ...]:
     return tuple(dict.fromkeys(found))
 
 
+@lru_cache(maxsize=256)
 def is_coupled(merge: Merge) -> bool:
     """Whether float fields feed each other through products, as a matrix's do. Such merges can be ill-conditioned."""
     feeding = [

@@ -84,8 +84,15 @@ class Launch:
     def writes(self) -> tuple[Array, ...]:
         return tuple(dict.fromkeys(store.array for store in (*self.stores, *(self.redo.stores if self.redo else ()))))
 
+    @cached_property
+    def _used_fields(self) -> dict[Fold, set[int]]:
+        used: dict[Fold, set[int]] = {}
+        for state in (node for node in self.nodes if isinstance(node, State)):
+            used.setdefault(state.fold, set()).add(state.field)
+        return used
+
     def used_fields(self, fold: Fold) -> tuple[int, ...]:
-        return tuple(sorted({node.field for node in self.nodes if isinstance(node, State) and node.fold is fold}))
+        return tuple(sorted(self._used_fields.get(fold, ())))
 
     def sums(self, written: Store | Array) -> bool:
         """Whether a store adds over the rows of a group."""
