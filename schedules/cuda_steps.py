@@ -40,7 +40,7 @@ def _steps_of(
 
 
 def _tiling(part: Launch, whole: Launch, sizes: Sizes, schedule: CudaSchedule) -> Tiling:
-    most_summed = part.group and part.group.span // schedule.repeats
+    most_summed = part.group.span // schedule.repeats if part.group else None
     if part.sweep != whole.sweep or not part.stores:
         return tiling_of(part, sizes, _plain(part, sizes, schedule), most_summed)
     tiling = tiling_of(part, sizes, schedule, most_summed)

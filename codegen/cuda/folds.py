@@ -4,7 +4,7 @@ A fold that needs order is an `Ordered`, whose carry is the state of all that ca
 each thread carries the total of its own elements, and the threads' totals are merged once, at the end.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -218,7 +218,7 @@ def running(row: Tile, fold: Fold, team: Team, wide: bool, exact: bool, look_bac
     return Unordered(row, fold, team, wide)
 
 
-def finish(row: Tile, team: Team, carries: dict[Running, Fields]) -> None:
+def finish(row: Tile, team: Team, carries: Mapping[Running, Fields]) -> None:
     """Gives the row the final states of these folds. All the unordered ones share one exchange."""
     spread = [run for run in carries if isinstance(run, Unordered)]
 

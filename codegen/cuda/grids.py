@@ -150,7 +150,7 @@ class Grid:
             starts = (
                 place.position(axis, rows.points([])[0]) * stride for axis, stride in zip(axes, strides, strict=True)
             )
-            shifts = ~(reduce(Value.__or__, strides) & last).equals(0)
+            shifts = ~(reduce(lambda a, b: a | b, strides) & last).equals(0)
             shifts = (shifts & (length + last <= extent * tiling.cluster) if tiling.held else shifts).held("shifts")
             shift = builder.select(shifts, (reduce(Value.__add__, starts) & last).to("int32"), 0).held("shift")
             length = length + builder.select(shifts, last, 0)

@@ -45,9 +45,8 @@ def edges(*sizes):
 def check_recurrence(compiled, shape, axis, reverse, layout=np.asarray):
     a, b = layout(gates(*shape)), layout(normal(*shape))
     expected = affine_loop(a, b, axis, reverse=reverse)
-    final = np.take(expected, 0 if reverse else -1, axis) if shape[axis] else expected.sum(axis)
     for results in simulate_sanitized(compiled, a, b):
-        assert_close(results, (expected, final), note=str(shape))
+        assert_close(results, expected, note=str(shape))
 
 
 ALONG = {
@@ -70,7 +69,7 @@ def test_threads_along_the_sweep(kind, reverse):
     like = sf.like((3, lengths[-1]), "float32")
     compiled = recurrence.compile(like, like, reverse=reverse, target="sm_90", schedule=schedule)
     assert compiled.schedule == schedule
-    for length in lengths if kind == "streamed" else lengths[2:]:
+    for length in lengths if kind == "streamed" else lengths[1:]:
         check_recurrence(compiled, (3, length), -1, reverse)
     for layout in (layouts.sliced, layouts.misaligned):
         check_recurrence(compiled, (3, lengths[-1] - 2), -1, reverse, layout)
@@ -128,8 +127,8 @@ def test_softmax_with_masked_elements_and_rows(schedule):
 def test_replays_and_sums_over_rows(schedule):
     a, rates, shared, g = np.abs(normal(70, 37)), -np.abs(normal(70, 6)), normal(6, 37), normal(70, 37, seed=1)
     gate = np.exp(a[:, None].astype(float) * rates[..., None])
-    h = affine_loop(gate, a[:, None] * shared)
-    back = affine_loop(gate, np.broadcast_to(g[:, None], gate.shape), reverse=True)
+    h = affine_loop(gate, a[:, None] * shared)[0]
+    back = affine_loop(gate, np.broadcast_to(g[:, None], gate.shape), reverse=True)[0]
     expected = (h * back).sum(1), (h * back * g[:, None]).sum(0), (back * a[:, None]).sum(2)
     compiled = both_ways.compile(a, rates, shared, g, target="sm_90", schedule=schedule)
     for results in simulate_sanitized(compiled, a, rates, shared, g):
@@ -155,7 +154,7 @@ def test_an_overflow_that_the_loop_never_has_is_redone_and_the_bits_never_vary()
     compiled = recurrence.compile(a, b, target="sm_90", schedule=ALONG["chained"][0])
     runs = [states for states, _ in simulate_sanitized(compiled, a, b, seeds=range(4))]
     np.testing.assert_array_equal(runs[0][0], b[0])
-    assert_close(runs[0], affine_loop(a, b))
+    assert_close(runs[0], affine_loop(a, b)[0])
     assert len({states.tobytes() for states in runs[1:]}) == 1
 
 
