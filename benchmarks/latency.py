@@ -98,7 +98,7 @@ def memory() -> None:
         call()
         peak, seconds = _resident_bytes("VmHWM") - before, interleaved({"scan": call})["scan"]
         print(
-            f"| Selective scan 2x1536x{length}, state 16 | {seconds * 1e3:.0f} ms; {peak / kept.nbytes:.2f}x its output in memory |"
+            f"| Selective scan 2x1536x{length}, state 16 | {seconds * 1e3:.0f} ms, {peak / kept.nbytes:.2f}x its output |"
         )
 
 

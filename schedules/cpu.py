@@ -172,7 +172,6 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
 
 def _cheapened(launch: Launch, reorders: bool) -> Launch:
     launch = rewrites.leader_first(launch)
-    launch = rewrites.with_quick_merges(
-        rewrites.field_by_field(launch) if reorders else launch, cpu_rewrites.quicker_exp
-    )
+    launch = rewrites.field_by_field(launch) if reorders else launch
+    launch = rewrites.with_quick_merges(launch, cpu_rewrites.quicker_exp)
     return launch.with_roots(rewrite(launch.roots, cpu_rewrites.quicker_exp))

@@ -1,6 +1,6 @@
 """Rewrites folds into cheaper ones that are equal for finite data. `hazards` finds the rows where they are not."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,22 +32,22 @@ def floor_of_leader(merge: Merge) -> Node:
     return const(float(np.finfo(dtype).max) * (-1 if merge.leader.primitive == "maximum" else 1), dtype)
 
 
-def _rewrite_states(launch: Launch, rule: Callable[[State, bool], Node | None]) -> Launch:
-    """`rule` gets each state along the sweep, its arguments already rewritten, and whether its fold is a scan."""
+def _rewrite_states(launch: Launch, rule: Callable[[State, Fold], Node | None]) -> Launch:
+    """`rule` gets each state along the sweep, its arguments already rewritten, and its fold as it was."""
     done: dict[Node, Node] = {}
     for node in launch.nodes:
         done[node] = rebuilt = node.rebuild([done[arg] for arg in node.args]) if node.args else node
         if isinstance(node, State) and isinstance(rebuilt, State) and node.fold.axis == launch.sweep:
-            done[node] = rule(rebuilt, node.fold in launch.scans) or rebuilt
+            done[node] = rule(rebuilt, node.fold) or rebuilt
     return launch.with_roots(done[root] for root in launch.roots)
 
 
 def leader_first(launch: Launch) -> Launch:
     """A reduction with a leader becomes a maximum and then plain sums, with one exp an element."""
 
-    def rule(state: State, scanned: bool) -> Node | None:
+    def rule(state: State, original: Fold) -> Node | None:
         fold, leader = state.fold, state.fold.merge.leader
-        if scanned or leader is None:
+        if original in launch.scans or leader is None:
             return None
         dtype, element = fold.merge.identity[leader.field].dtype, fold.elements[leader.field]
         probe = algebra.lifted(fold.merge, fold.elements, fold.merge.left[leader.field])
@@ -85,28 +85,32 @@ def field_by_field(launch: Launch) -> Launch:
     from the fields before it. Each exp is then taken once an element, and not at each level of the merge tree.
     """
 
-    def rule(state: State, scanned: bool) -> Node | None:
-        merge = state.fold.merge
-        if not scanned or not any(is_map(node, "exp", "exp2") for node in walk(merge.results)):
+    def rule(state: State, original: Fold) -> Node | None:
+        results = original.merge.results
+        if original not in launch.scans or not any(is_map(node, "exp", "exp2") for node in walk(results)):
             return None
-        return _alone(state.fold, state.field, state)
+        checked = merges.unguarded([results[field] for field in launch.used_fields(original)])
+        return _alone(state.fold, state.field, state, checked)
 
     rewritten = _rewrite_states(launch, rule)
     return rewritten.with_roots(algebra.with_one_exp(rewritten.roots))
 
 
-def _alone(fold: Fold, field: int, state: State) -> Node | None:
-    """One field as a scan by itself, in the view of `state`."""
+def _alone(fold: Fold, field: int, state: State, checked: Sequence[Node]) -> Node | None:
+    """One field as a scan by itself, in the view of `state`. A NaN in the `checked` results has its row redone."""
     merge, dtype = fold.merge, fold.merge.identity[field].dtype
     others = [other for other in merge.closure([field], ("left",)) if other != field]
     if any(field in merge.closure([other], ("left",)) for other in others):
         return None
     if merge.closure([field]) == (field,):
         own = {merge.left[field]: operands("left", [dtype])[0], merge.right[field]: operands("right", [dtype])[0]}
-        single = Merge(merge.name, substitute([merge.results[field]], own), (merge.identity[field],))
+        (result,) = substitute([merge.results[field]], own)
+        if is_map(result, "maximum") and any(_keeps_nan(node, merge.right[field]) for node in checked):
+            result = apply("fmax", *result.args)
+        single = Merge(merge.name, (result,), (merge.identity[field],))
         chain = Fold(single, fold.axis, (fold.elements[field],), (fold.initial[field],), fold.reverse)
         return State(chain, 0, state.view)
-    earlier = [_alone(fold, other, State(fold, other, "before")) for other in others]
+    earlier = [_alone(fold, other, State(fold, other, "before"), checked) for other in others]
     form = algebra.affine_form(_undamped(merge.results[field]), merge.left[field])
     if form is None or None in earlier or not algebra.is_float(merge.left[field]):
         return None
@@ -126,7 +130,7 @@ def _undamped(result: Node) -> Node:
 def widen_where(launch: Launch, wanted: Callable[[Fold], bool]) -> Launch:
     """Computes the chosen folds in float64."""
 
-    def rule(state: State, scanned: bool) -> Node | None:
+    def rule(state: State, original: Fold) -> Node | None:
         if not wanted(state.fold):
             return None
         return cast(State(algebra.widened(state.fold), state.field, state.view), state.dtype)

@@ -71,6 +71,10 @@ class Stage:
     sources: dict[Node, Buffer] = field(default_factory=dict)
     nodes: dict[Node, None] = field(default_factory=dict)  # What it computes, or loads from arrays.
 
+    @property
+    def scans_across_lanes(self) -> bool:
+        return self.lane is not None and self.lane == self.serial and any(isinstance(job, Scan) for job in self.jobs)
+
 
 @dataclass(frozen=True, eq=False)
 class Transpose:
@@ -117,6 +121,10 @@ def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool
     resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
     """
     return _Stager(launch, rows, lanes, resident).run()
+
+
+def _is_costly(node: Node) -> bool:
+    return isinstance(node, Map) and PRIMITIVES[node.primitive].cost >= _WORTH_KEEPING
 
 
 class _Stager:
@@ -210,14 +218,11 @@ class _Stager:
         # With inner axes arithmetic is the bound, and what decays does not drift. A part's own product needs the range.
         if domain & self.inner and not tree and not self.launch.split:
             wide = frozenset(index for index in wide if not algebra.gains(merge, [index]))
-        starts = (
-            [self._needs([fold.initial[index]], domain - {fold.axis}) for index in live] if fold.axis != sweep else []
-        )
-        after = [node for needs in starts for node in needs]
+        after = self._needs([fold.initial[index] for index in live], domain - {fold.axis}) if fold.axis != sweep else []
         if unordered:
             stage = self._place(list(elements.values()), domain, over=fold.axis, after=after)
         else:
-            lane = self.lanes if self.lanes in domain else False
+            lane = self.lanes if self.lanes in domain else None
             stage = self._place(list(elements.values()), domain, lane=lane, over=sweep, reverse=fold.reverse)
         carry = self.carries[fold] = {}
         for index in live:
@@ -245,8 +250,7 @@ class _Stager:
         def is_taken(node: Node) -> bool:
             if not isinstance(node, Map):
                 return isinstance(node, State)
-            costly = PRIMITIVES[node.primitive].cost >= _WORTH_KEEPING
-            return self._chip(node.axes) < domain or (costly and node in self.makers)
+            return self._chip(node.axes) < domain or (_is_costly(node) and node in self.makers)
 
         needs = [node for node in walk(roots, is_taken) if is_taken(node)]
         for node in needs:
@@ -262,21 +266,24 @@ class _Stager:
         self,
         roots: Sequence[Node],
         domain: frozenset[str],
-        lane: str | bool | None = None,
+        lane: str | None = None,
         over: str | None = None,
         reverse: bool | None = None,
         after: Sequence[Node] = (),
     ) -> Stage:
         """The stage that computes `roots`: one that exists if they fit there, else a new one, as early as may be.
 
-        `lane` is the axis that must be across the lanes: False for none, None for any. `over` is the axis folded.
+        `lane` is an axis that must be across the lanes, and `over` the axis folded. A scan gives its `reverse`, and
+        is scalar if it gives no `lane`. The stage comes after those that finish `after`.
         """
-        body, needs = self._body(domain), self._needs(roots, domain)
-        required = lane is not None and self.lanes is not None
-        chosen = (
-            lane if isinstance(lane, str) else self._natural_lane(roots, needs, domain, over) if lane is None else None
-        )
-        chosen = chosen if self.lanes else None
+        body, needs, scanning = self._body(domain), self._needs(roots, domain), reverse is not None
+        costly = [node for node in walk(roots, set(needs).__contains__) if node not in needs and _is_costly(node)]
+        across_lanes = scanning and lane == over
+        if costly and across_lanes:
+            self._place(costly, domain)
+            needs, costly = self._needs(roots, domain), []
+        required = scanning or lane is not None
+        chosen = None if self.lanes is None else lane if required else self._natural_lane(roots, needs, domain, over)
 
         def position(node: Node) -> int:
             maker = self.makers.get(node) or self.kept[node][0][1]
@@ -292,7 +299,10 @@ class _Stager:
             stage = body[index]
             if not isinstance(stage, Stage) or stage.domain != domain or (required and stage.lane != chosen):
                 continue
-            if reverse is not None and (stage.serial != over or stage.reverse not in (None, reverse)):
+            # A scan across the lanes and a costly function do not fit the registers together.
+            if (across_lanes and any(map(_is_costly, stage.nodes))) or (costly and stage.scans_across_lanes):
+                continue
+            if scanning and (stage.serial != over or stage.reverse not in (None, reverse)):
                 continue
             if index == streamed or (stage.lane == chosen and stage.serial == (over or chosen)):
                 break
