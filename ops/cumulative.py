@@ -15,6 +15,11 @@ def multiply(left: Any, right: Any) -> Any:
     return left * right
 
 
+@sf.operator(identity=-sf.inf, fields=int)
+def integer_maximum(left: Any, right: Any) -> Any:
+    return sf.maximum(left, right)
+
+
 @sf.operator(identity=-sf.inf)
 def latest_maximum(left: Any, right: Any) -> Any:
     """Unlike `sf.maximum`, it gives a tie, and so its whole gradient, to the later element."""
@@ -51,10 +56,9 @@ def cummax(x: sf.Value, axis: int = -1) -> Any:
     >>> cummax([1.0, 3.0, 2.0, 3.0])
     (array([1., 3., 3., 3.]), array([0, 1, 1, 3]))
     """
-    number = sf.cast(x, "uint8") if x.kind == "bool" else x
-    top = latest_maximum.scan(number, over="n")
-    reached = sf.where((number == top) | sf.isnan(x), sf.index("n"), 0)
-    return sf.cast(top, x.dtype, rounding=False), latest_maximum.scan(reached, over="n")
+    top = (integer_maximum if x.kind in ("bool", "int") else latest_maximum).scan(x, over="n")
+    reached = sf.where((x == top) | sf.isnan(x), sf.index("n"), 0)
+    return sf.cast(top, x.dtype, rounding=False), integer_maximum.scan(reached, over="n")
 
 
 @sf.kernel("... t, ... t, ..., ... t -> ... t, ...", axis="t", constants=("reverse", "return_final"))

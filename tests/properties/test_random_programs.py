@@ -16,8 +16,9 @@ def seeds(quick, every):
     return pytest.mark.parametrize("seed", [seed if seed < quick else slow(seed) for seed in range(every)])
 
 
-def check(backend, seed):
-    rng, program, dtype = random.Random(f"choices {seed}"), draw_program(seed), draw_dtype(f"dtype {seed}")
+def check(backend, seed, layered):
+    rng, dtype = random.Random(f"choices {seed}"), draw_dtype(f"dtype {seed}")
+    program = draw_program(seed, layered=layered)
     sizes, specials = draw_sizes(program, f"sizes {seed}"), rng.choice(SPECIALS)
     arguments = draw_arguments(program, seed, sizes, dtype, layouts=True, specials=specials)
     before = [np.array(argument) for argument in arguments]
@@ -33,11 +34,16 @@ def check(backend, seed):
         assert argument.tobytes() == original.tobytes()
 
 
-@seeds(quick=16, every=400)
-def test_on_the_cpu(seed):
-    check("cpu", seed)
+both_shapes = pytest.mark.parametrize("layered", [False, True], ids=["free", "layered"])
 
 
-@seeds(quick=6, every=200)
-def test_in_the_simulator(seed):
-    check("simulator", 1000 + seed)
+@both_shapes
+@seeds(quick=12, every=300)
+def test_on_the_cpu(seed, layered):
+    check("cpu", seed, layered)
+
+
+@both_shapes
+@seeds(quick=4, every=150)
+def test_in_the_simulator(seed, layered):
+    check("simulator", 1000 + seed, layered)

@@ -49,6 +49,11 @@ PROGRAMS = {
         lambda x: sf.sum(affine.scan((0.5, add.scan(x, "n")), "t")[1], "n"),
         normal(700, 8),
     ),
+    "a total with an inner axis beside a scan without": (
+        "d n t -> n t, d n",
+        lambda x: (add.scan(sf.max(x, "d"), "t"), sf.sum(x * x, "t")),
+        normal(2, 17, 33),
+    ),
     "a split axis": (
         "(c t), t -> (c t), c",
         lambda x, y: (add.scan(x * y, "t") + add.scan(sf.sum(x, "t"), "c", exclusive=True), sf.max(x, "t")),

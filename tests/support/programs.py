@@ -58,7 +58,7 @@ RECIPES = (
 TOTALS = (
     *("0.125 * sf.sum({0}, over={over})", "0.125 * sf.sum({0} * sf.tanh({1}), over={over})"),
     *("sf.tanh(sf.max({0}, over={over}))", "sf.tanh(sf.min({0}, over={over}))"),
-    "sf.prod(1 + 0.01 * sf.sin({0}), over={over})",
+    "sf.tanh(sf.prod(1 + 0.01 * sf.sin({0}), over={over}))",
 )
 
 
@@ -157,19 +157,31 @@ def _shuffled(rng, axes, all_axes):
     return tuple(rng.sample(ordered, len(ordered)) if rng.random() < 0.25 else ordered)
 
 
-def draw_program(seed, most_folds=4):
-    """Chained, side-by-side and different-axis folds, with every option, over one to four axes."""
+def draw_program(seed, most_folds=4, layered=False):
+    """Chained, side-by-side and different-axis folds, with every option, over one to four axes.
+
+    A `layered` one is shaped like Mamba or attention: folds along "t" between totals over other axes, which fuse.
+    """
     rng = random.Random(seed)
-    axes = tuple(rng.sample(("t", "b", "d", "n")[: (count := rng.choice([1, 2, 2, 2, 3, 3, 3, 4]))], count))
+    count = rng.choice([2, 3, 3, 4] if layered else [1, 2, 2, 2, 3, 3, 3, 4])
+    axes = tuple(rng.sample(("t", "b", "d", "n")[:count], count))
     subsets = [{axis for axis in axes if rng.random() < 0.7} for _ in range(rng.randint(1, 4))]
-    subsets[0] |= set(axes) - set().union(*subsets)
+    subsets[0] |= set(axes) - set().union(*subsets) | ({"t"} if layered else set())
     arguments = {f"x{at}": _shuffled(rng, subset, axes) for at, subset in enumerate(subsets)}
     if rng.random() < 0.4:
         arguments["flags"] = _shuffled(rng, {"t", *(axis for axis in axes if rng.random() < 0.5)}, axes)
     writer, made = _Writer(rng, axes, arguments), []
-    for _ in range(rng.randint(1, most_folds)):
+    for _ in range(most_folds if layered else rng.randint(1, most_folds)):
         for _ in range(rng.randint(0, 2)):
             writer.map()
+        if layered:
+            across = rng.choice([axis for axis in axes if axis != "t"])
+            made += (
+                rng.choice([writer.fold, writer.fold, writer.total])("t")
+                if rng.random() < 0.6
+                else writer.total(across)
+            )
+            continue
         axis = "t" if rng.random() < 0.6 else rng.choice(axes)
         made += writer.total(axis) if rng.random() < 0.25 else writer.fold(axis)
     if rng.random() < 0.6:
