@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -137,7 +136,7 @@ def deviation(name: str, got: NDArray[Any], expected: NDArray[Any], tolerance: f
         errors = np.where(finite, np.abs(np.subtract(value, expected, dtype=np.result_type(value, 1.0))), 0.0)
     absolute, relative = float(errors.max(initial=0.0)), 0.0
     if inexact:
-        smallest = float(ml_dtypes.finfo(got.dtype).tiny)
+        smallest = float(np.finfo("float32" if dtype == "bfloat16" else dtype).tiny)
         relative = absolute / float(np.abs(expected).max(initial=smallest, where=np.isfinite(rounded)))
         tolerance = max(tolerance, TOLERANCES[dtypes.component(dtype)])
     worst = None
