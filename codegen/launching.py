@@ -34,7 +34,7 @@ Extent = int | str | Product | Parts
 def product(factors: Iterable[Extent]) -> Extent:
     flat = [part for factor in factors for part in (factor.factors if isinstance(factor, Product) else (factor,))]
     constant = math.prod(factor for factor in flat if isinstance(factor, int))
-    kept = [factor for factor in flat if not isinstance(factor, int)]
+    kept: list[Extent] = [factor for factor in flat if not isinstance(factor, int)]
     kept += [constant] if constant != 1 or not kept else []
     return kept[0] if len(kept) == 1 else Product(tuple(kept))
 

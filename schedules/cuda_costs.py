@@ -22,6 +22,7 @@ _BLOCK_RATE = 1e9  # Blocks that the chip starts in a second.
 _LOOK_BACK = 1.2e-6  # For the ticket, and for each wait that follows another.
 _CYCLES_ALONE = 1.6  # Between the instructions of a warp that has its scheduler to itself.
 _PER_REGISTER = 1e-4  # Breaks ties in favour of the kernel that leaves room for more warps.
+_MOST_RESIDENT = 16  # Blocks that a multiprocessor of any architecture can hold.
 _CACHE_SPEEDUP = 1.8
 _OVERLAP = 3  # The norm in which the units' times add up: all but the longest are partly hidden.
 _BURST_EFFICIENCY = {32: 0.55, 64: 0.8, 128: 0.93, 256: 0.98}  # Of DRAM, by the bytes that are read side by side.
@@ -50,7 +51,8 @@ class KernelCost:
 
 def resident_blocks(tiling: Tiling, cost: KernelCost) -> int:
     """What to ask of the compiler, leaving it some registers to spare. A small kernel is best left to it."""
-    return max(1, int(REGISTERS / (tiling.threads * (cost.registers * 1.1 + 8)))) if cost.registers > 80 else 0
+    fitting = int(REGISTERS / (tiling.threads * (cost.registers * 1.1 + 12)))
+    return min(max(1, fitting), _MOST_RESIDENT) if cost.registers > 60 else 0
 
 
 def kernel_cost(
@@ -98,7 +100,7 @@ def kernel_cost(
     if tiling.levels:
         turns = -(-(tiling.levels << tiling.radix_bits(launch.sweep)) // layout[launch.sweep].threads)
         lifetime += _LOOK_BACK * (1 + len(launch.scans) * (1 + turns / 2))
-        traffic.add_bytes(blocks * 96 * layout.extent(layout_axes(layout) - {launch.sweep}))
+        traffic.add_bytes(blocks * 96 * layout.extent([*launch.parallel, *dict(launch.inner)]))
     traffic.add_rest()
 
     warps = -(-blocks // device.multiprocessors) * tiling.threads // WARP
@@ -115,10 +117,6 @@ def kernel_cost(
     }
     draining = lifetime / 2 if blocks > at_once else 0
     return KernelCost(times, _LAUNCH * (2 if tiling.levels else 1) + draining, traffic.moved, wanted, shared)
-
-
-def layout_axes(layout: Layout) -> frozenset[str]:
-    return frozenset(spread.axis for spread in layout.spreads)
 
 
 def _bytes(array: Array, sizes: Sizes) -> int:

@@ -10,6 +10,7 @@ from benchmarks.gpu.cases import cases
 
 QUICK = (
     "softmax r=512 n=262144 bfloat16",
+    "softmax r=131072 n=1024 float32",
     "logsumexp r=2048 n=65536 float32",
     "linear_recurrence b=1 t=134217728 float32",
     "selective_scan b=8 d=2048 t=4096 s=16 bfloat16",
