@@ -97,9 +97,7 @@ def memory() -> None:
         before = _resident_bytes("VmRSS")
         call()
         peak, seconds = _resident_bytes("VmHWM") - before, interleaved({"scan": call})["scan"]
-        print(
-            f"| Selective scan 2x1536x{length}, state 16 | {seconds * 1e3:.0f} ms, {peak / kept.nbytes:.2f}x its output |"
-        )
+        print(f"| Selective scan 2x1536x{length} | {seconds * 1e3:.0f} ms, {peak / kept.nbytes:.2f}x its output |")
 
 
 if __name__ == "__main__":

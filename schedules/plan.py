@@ -155,18 +155,20 @@ class _Planner:
         tainted = _above(values, swept)
         needed = set(walk(node for node in tainted if swept(node)))
         wanted = set(walk(value for value in values if value in tainted))
-        early = [
-            node
-            for node in walk(values, lambda node: isinstance(node, State) and _is_early(node, foreign, tainted))
-            if isinstance(node, State) and _is_early(node, foreign, tainted) and node in wanted
-            if node in needed or not groupable(node.fold)
-        ]
+        blocked = _above(values, foreign)
+
+        def is_early(node: Node) -> bool:
+            if not isinstance(node, State) or not foreign(node.fold) or node in tainted:
+                return False
+            summed_here = groupable(node.fold) and node not in needed and blocked.isdisjoint(node.fold.args)
+            return node in wanted and not summed_here
+
+        early = list(filter(is_early, walk(values, is_early)))
         if early:
             spills = [self._spill(node) for node in early]
             self.place(spills)
             return _with_values(stores, substitute(values, {spill.value: Input(spill.array) for spill in spills}))
 
-        blocked = _above(values, foreign)
         here: list[Store] = []
         replacements: dict[Node, Node] = {}
         group: Split | None = None
@@ -207,10 +209,6 @@ class _Planner:
         inner = tuple((axis, self.exact[axis]) for axis in self._ordered(roles.inner & used))
         self.launches.append(Launch(roles.sweep, tuple(self._ordered(roles.parallel)), inner, tuple(here), group=group))
         return _with_values(later, substitute((store.value for store in later), replacements))
-
-
-def _is_early(state: State, foreign: Callable[[Node], bool], tainted: set[Node]) -> bool:
-    return foreign(state.fold) and state not in tainted
 
 
 def _with_values(stores: Sequence[Store], values: Sequence[Node]) -> list[Store]:
