@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import scipy.signal
 import scipy.special
-from support.backends import assert_close, normal, on_the_cpu, run, runners, slow, with_schedules
+from support.backends import assert_close, everywhere, normal, on_the_cpu, run, runners, slow, with_schedules
 from support.loops import affine_loop, selective_scan_loop
-from support.operators import affine, matrix, online
+from support.operators import affine, greatest, matrix, online
 
 import scanfold as sf
 
@@ -58,6 +58,15 @@ def test_a_large_offset(backend, length):
     x = np.repeat(np.array([[1e8], [-1e8], [3e38], [-3e38], [1e4]], np.float32), length, 1)
     assert_close(run(backend, sf.ops.log_softmax, x), np.full(x.shape, -np.log(length)), 1e-6)
     assert_close(run(backend, sf.ops.softmax, x), np.full(x.shape, 1 / length), 1e-6)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [slow(np.float32), np.float64])
+def test_an_extreme_keeps_a_nan_wherever_it_lies(backend, dtype):
+    kernel = sf.kernel("b t -> b, b, b t")(lambda x: (sf.max(x, "t"), sf.min(x, "t"), greatest.scan(x, "t")))
+    x = normal(80, 70, dtype=dtype)
+    np.fill_diagonal(x, np.nan)
+    assert_close(run(backend, kernel, x), (x.max(-1), x.min(-1), np.maximum.accumulate(x, -1)))
 
 
 def hazardous_rows(length):

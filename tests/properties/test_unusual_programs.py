@@ -96,10 +96,10 @@ PROGRAMS = {
         np.arange(5, dtype=np.int16),
         True,
     ),
-    "a NaN in a float64 extreme": (
-        "b t -> b, b, b t",
-        lambda x: (sf.max(x, "t"), sf.min(x, "t"), greatest.scan(x, "t")),
-        np.where(np.eye(40, 70), np.nan, normal(40, 70, dtype=float)),
+    "a total of totals beside a maximum": (
+        "t b d -> d t b",
+        lambda x: sf.max(x, "t") + sf.sum(sf.sum(x, "b") * x, "b"),
+        normal(257, 4, 2),
     ),
     "no data read": ("t -> t, (), t", lambda x: (1.5, sf.size("t"), add.scan(1, "t")), normal(50)),
     "numbers alone": ("(), () -> ()", lambda x, y: x * y, 2.0, 3),
