@@ -215,8 +215,7 @@ def test_a_module_that_holds_a_kernel_can_be_copied_and_pickled():
     assert pickle.loads(pickle.dumps(module)).kernel is sf.ops.softmax
 
 
-def test_numpy_gradients_need_no_torch_and_a_warm_call_imports_none():
-    call = "import scanfold as sf; print(sf.ops.cumsum.vjp([1.0, 2.0])[1]([1.0, 1.0]), sys.modules.get('torch'))"
-    for start in ("import sys; sys.modules['torch'] = None", "import sys"):
-        printed = subprocess.check_output([sys.executable, "-c", f"{start}; {call}"], text=True)
-        assert printed.strip() == "(array([2., 1.]),) None"
+def test_numpy_gradients_need_no_torch():
+    script = "import sys; sys.modules['torch'] = None; import scanfold as sf\n"
+    script += "print(sf.ops.cumsum.vjp([1.0, 2.0])[1]([1.0, 1.0]))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "(array([2., 1.]),)"

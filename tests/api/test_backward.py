@@ -81,7 +81,7 @@ def test_operations_pass_gradcheck(name):
     assert gradcheck(getattr(sf.ops, name), cases(5)[name])
 
 
-@pytest.mark.parametrize("seed", [0, 1, *map(slow, range(2, 100))])
+@pytest.mark.parametrize("seed", [1, *map(slow, [0, *range(2, 100)])])
 def test_random_programs_pass_gradcheck(seed):
     program = programs.draw_program(seed)
     print(program.source)

@@ -106,7 +106,7 @@ def test_compiled_stages_agree_too(run, case):
     check(run, name, over, (4, 5), arrays, options, compiled=True)
 
 
-@pytest.mark.parametrize("seed", [*range(8), *map(slow, range(8, 120))])
+@pytest.mark.parametrize("seed", [0, 1, 5, *map(slow, [2, 3, 4, *range(6, 120)])])
 def test_random_programs(run, seed):
     program, lengths = programs.draw_program(seed), SPLITS[seed % len(SPLITS)]
     arrays = programs.draw_arguments(program, seed, dict.fromkeys(program.axes, 2) | {"t": 9})
