@@ -49,6 +49,8 @@ class CudaArithmetic(Arithmetic):
             return self.function(primitive, a, b)
         if primitive in ("maximum", "minimum") and a.dtype == "float32":
             return self.builder.call(f"sf_{primitive}", a.dtype, a, b)
+        if primitive in ("maximum", "minimum"):  # CUDA's fmax drops a NaN on either side.
+            return self.builder.select((a > b if primitive == "maximum" else a < b) | ~a.equals(a), a, b)
         return super()._on_floats(primitive, args)
 
 
