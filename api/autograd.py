@@ -1,6 +1,6 @@
 """Kernels under torch's autograd and `torch.func`."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -93,7 +93,7 @@ def _tape(caller: Caller, items: Sequence[Any], keywords: tuple[str, ...], wante
     return tape
 
 
-def _key(item: Any, is_array: bool) -> Hashable:
+def _key(item: Any, is_array: bool) -> object:
     if not is_array:
         return constant_key(item)
     if isinstance(item, Tensor | np.ndarray):

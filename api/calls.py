@@ -32,7 +32,7 @@ class Dispatch(Protocol):
     """Runs a spec on plain data."""
 
     spec: Spec
-    _last: Thunk
+    last: Thunk
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any: ...
 
@@ -67,7 +67,7 @@ class Caller:
                 import scanfold.autograd
 
                 return scanfold.autograd.call(self, args, kwargs, out)
-        result = self._dispatch._last(args, kwargs, out)  # Spares a repeated call one frame.
+        result = self._dispatch.last(args, kwargs, out)  # Spares a repeated call one frame.
         return self._dispatch(args, kwargs, out) if result is MISS else result
 
     def __deepcopy__(self, memo: object) -> Caller:

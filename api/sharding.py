@@ -49,7 +49,7 @@ class _Collective:
 
     def __init__(self, spec: Spec, axis: str, ranks: Ranks, cotangents: int = 0) -> None:
         self.spec, self.axis, self.ranks, self.cotangents = spec, axis, ranks, cotangents
-        self._last: Thunk = self.__call__
+        self.last: Thunk = self.__call__
         self._slices: dict[Hashable, _Slice] = {}
 
     def slice_of(self, values: Mapping[str, Any]) -> _Slice:

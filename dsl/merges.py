@@ -87,9 +87,10 @@ def unguarded(results: Sequence[Node]) -> tuple[Node, ...]:
             return node.args[0] - node.args[1]
         if isinstance(node, Map) and node.primitive == "where":
             flag, zero, product = node.args
-            for factor in product.args if is_map(product, "mul") and isinstance(zero, Const) else ():
-                exponential = is_map(factor, *_EXPONENTIALS)
-                if exponential and zero.value == 0 and flag is apply("eq", factor.args[0], -math.inf):
+            for factor in (
+                product.args if is_map(product, "mul") and isinstance(zero, Const) and zero.value == 0 else ()
+            ):
+                if is_map(factor, *_EXPONENTIALS) and flag is apply("eq", factor.args[0], -math.inf):
                     return product
         return node
 

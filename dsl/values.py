@@ -163,7 +163,7 @@ class Value:
         )
 
     def __iter__(self) -> NoReturn:
-        self[0]
+        self.__getitem__(0)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Value:
         """NumPy numbers reach a traced value this way, as in `np.float32(2) * x`."""

@@ -141,7 +141,8 @@ def allocator(description: Like) -> Callable[[], Any]:
     dtype = dtypes.to_numpy(description.dtype)
     if strides == dense_strides(shape) or 0 in shape:
         return partial(np.empty, shape, dtype)
-    return partial(np.ndarray, shape, dtype, None, 0, tuple(stride * size for stride in strides))
+    steps = tuple(stride * size for stride in strides)
+    return lambda: np.ndarray(shape, dtype, None, 0, steps)
 
 
 def _with_huge_pages(tensor: Any) -> Any:
@@ -150,7 +151,3 @@ def _with_huge_pages(tensor: Any) -> Any:
     length = tensor.data_ptr() + tensor.nbytes - start
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
     return tensor
-
-
-def addresser(description: Like) -> Callable[[Any], int | float]:
-    return float if description.dtype == "float64" else int

@@ -66,6 +66,8 @@ def forget_choices() -> None:
 class Dispatcher:
     """Runs a spec: for `target` with `schedule` where given, else for its arguments' device with the best known."""
 
+    last: Thunk  # That of the latest call.
+
     def __init__(self, spec: Spec, target: Target | None = None, schedule: Schedule | None = None) -> None:
         self.spec, self.target, self.schedule = spec, target, schedule
         self.forget()
@@ -73,13 +75,13 @@ class Dispatcher:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
         """Gradients are not this class's concern: it reads tensors as plain data."""
-        result = self._last(args, kwargs, out)
+        result = self.last(args, kwargs, out)
         if result is not MISS:
             return result
         key = (*map(_key, args), *kwargs, *map(_key, kwargs.values()), type(out), *map(_key, listed(out)))
         for known in self._thunks.get(key, ()):
             if (result := known(args, kwargs, out)) is not MISS:
-                self._last = known
+                self.last = known
                 return result
         values = self.spec.gather(args, kwargs)
         raw = {**dict(zip(values, args, strict=False)), **kwargs}
@@ -89,13 +91,13 @@ class Dispatcher:
             raise ArgumentError("sf.like stands for an array with no data. Pass real arrays to run a kernel")
         if len(self._thunks) >= MAX_CALLS:
             self._thunks.clear()
-        made = self._last = thunk(self.spec, values, args, kwargs, out, self._bind)
+        made = self.last = thunk(self.spec, values, args, kwargs, out, self._bind)
         self._thunks[key] = (made, *self._thunks.get(key, ())[: _MAX_ALIKE - 1])
         return made(args, kwargs, out)
 
     def forget(self) -> None:
-        self._last: Thunk = lambda args, kwargs, out: MISS
-        self._thunks: dict[Hashable, tuple[Thunk, ...]] = {}
+        self.last = lambda args, kwargs, out: MISS
+        self._thunks: dict[object, tuple[Thunk, ...]] = {}
         self._solutions: dict[Hashable, list[Solution]] = {}
 
     def _call_on_copies(self, raw: Mapping[str, Any], values: Mapping[str, Any], out: Any) -> Any:
@@ -133,7 +135,7 @@ class Dispatcher:
         return load(solution).bind(problem.sizes, problem.strides, problem.device)
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> object:
     """Narrows down the thunks to try."""
     if isinstance(item, np.ndarray):
         return item.shape, item.strides

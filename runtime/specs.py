@@ -152,7 +152,7 @@ class Spec:
 
     def call_function(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         """Calls the kernel's function, or another with its parameters."""
-        bound = inspect.BoundArguments(self.parameters, dict(values))  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.parameters, dict(values))
         return function(*bound.args, **bound.kwargs)
 
     def signature_for(self, values: Mapping[str, Any]) -> Signature:
@@ -229,7 +229,7 @@ def _check_sized(name: str, signature: Signature, described: Mapping[str, Like |
             raise ArgumentError(f"no argument gives the size of every axis of result 1 of `{name}`: `{axis}` has none")
 
 
-def constant_key(value: Any) -> Hashable:
+def constant_key(value: Any) -> Any:
     """Tells compile-time constants apart, even 1 from 1.0 and True. What cannot be hashed is known by its `repr`."""
     if isinstance(value, tuple | list):
         return type(value), *map(constant_key, value)

@@ -128,7 +128,7 @@ def thunk(
     given = [(source.local(f"out[{at}]" if several else "out"), item) for at, item in enumerate(outputs.listed(out))]
     if out is not None and len(updated) + len(given) != len(problem.results):
         raise outputs.wrong_count(spec.name, len(given), len(problem.results) - len(updated))
-    written, outs, places = updated + given, {}, []
+    written, outs, places = updated + given, dict[int, Like](), []
     for (name, item), (position, result) in zip(written, problem.results.items(), strict=False):
         outs[position] = outputs.checked(item, result, in_place=len(outs) < len(updated))
         places.append(source.array(name, item))

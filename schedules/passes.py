@@ -57,7 +57,8 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
         return places[goal][0]
 
     wanted = finals(launch.nodes)
-    for goal in (*wanted, *(store for store in launch.stores if launch.sweep in store.array.axes)):
+    goals: list[Goal] = [*wanted, *(store for store in launch.stores if launch.sweep in store.array.axes)]
+    for goal in goals:
         place(goal)
     for goal, (_, reverse) in places.items():  # A scan that a later pass makes anyway is not made twice.
         if isinstance(goal, Store) and reverse is not None:
