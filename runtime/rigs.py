@@ -90,7 +90,12 @@ class Rig(Builders):
         self.running = Patience(first=30 + workload.traffic / 1e7, least=3)
         self._copies: list[float] = []
         self._stand = Worker(Stand, workload, device)
+        self._is_set_up = False
         self._agreed: list[Bytes] | None = None  # The samples of the first candidate that passed.
+
+    def __enter__(self) -> Self:
+        self._stand.start()  # It sets up, which on a GPU takes seconds, while the first candidates compile.
+        return self
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
@@ -118,11 +123,12 @@ class Rig(Builders):
         return float(self._call(end, self.running.seconds, "time", candidate, self.candidates[candidate]))
 
     def _prepare(self, end: float) -> None:
-        if not self._stand.is_running:
+        if not (self._is_set_up and self._stand.is_running):
             try:
                 self._call(end, 600, "ready")
             except Rejected as reason:
                 raise ToolchainError(f"cannot set up the data to tune on: {reason}") from None
+            self._is_set_up = True
 
     def _call(self, end: float, patience: float, method: str, *args: object) -> Any:
         left = end - monotonic()

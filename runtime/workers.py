@@ -39,6 +39,9 @@ class Worker:
     @property
     def connection(self) -> Connection:
         """Readable when a reply is there, or the process has died."""
+        return self.start()
+
+    def start(self) -> Connection:
         if self._running is None:
             ours, theirs = socket.socketpair()
             log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `stop`)

@@ -82,18 +82,18 @@ class Search:
         end = deadline - min(_FINAL_SHARE * max(deadline - monotonic(), 0), _LONGEST_FINAL)
         costs: list[float] = []  # Of checking and timing each candidate. The first includes the bench's set-up.
         while batch := self._batch(bench.width * (2 if self.outcomes else 1)):
-            ends = dict.fromkeys(batch, end - min(costs[1:], default=0) * bench.width) | (
-                {} if self.outcomes else {batch[0]: inf}
-            )
+            opening, ends = not self.outcomes, dict.fromkeys(batch, end - min(costs[1:], default=0) * bench.width)
+            if opening:  # Nothing stops the first, so a slow build beside it must not use up the time for its check.
+                ends = dict.fromkeys(batch, (monotonic() + deadline) / 2) | {batch[0]: inf}
             built = bench.build(ends)
             for number in sorted(built, key=batch.index):
                 started = monotonic()
-                if started + min(costs[1:], default=0) > max(end, ends[number]):
+                if self.outcomes and started + min(costs[1:], default=0) > end:
                     return
                 # One that has begun may run into the final's time: to cut it short would cost the bench's set-up.
                 self._try(bench, number, built[number], max(deadline, ends[number]))
                 costs += [monotonic() - started] if self.outcomes[number].seconds else []
-            if len(built) < len(batch):
+            if len(built) < len(batch) and not opening:
                 return
 
     def _try(self, bench: Bench, number: int, problem: str, end: float) -> None:

@@ -61,6 +61,20 @@ def test_the_budget_is_kept(monkeypatch, budget):
     assert 0 in outcomes and len(outcomes) < len(GRID)
 
 
+def test_a_slow_build_beside_the_first_leaves_time_to_set_up(monkeypatch):
+    class Loaded(Bench):
+        def build(self, ends):
+            self.now = max(min(self.now + (30 if number else 5), end) for number, end in ends.items())
+            return {0: ""} if 0 in ends else {}
+
+        def check(self, number, end):
+            self.now += 4
+
+    bench = Loaded(monkeypatch, bowl)
+    assert 0 in searched(bench, 20).outcomes
+    assert bench.now <= 20
+
+
 def test_the_first_candidate_is_timed_however_short_the_budget(monkeypatch):
     assert searched(Bench(monkeypatch, bowl), 0.001).outcomes == {0: Outcome(bowl(0))}
 
