@@ -11,9 +11,8 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from scanfold.codegen import toolchain
+from scanfold.codegen import launching, toolchain
 from scanfold.codegen.shipping.modules import plain_module
-from scanfold.dsl import dtypes
 from scanfold.dsl.errors import ArgumentError
 from scanfold.dsl.ir import digest
 from scanfold.runtime import bundled, dispatch
@@ -29,7 +28,6 @@ from scanfold.schedules.tuner import Contest, Report
 
 MAX_BYTES = 40 << 20
 _CARRIED = {"dsl": ("errors",), "schedules": ("search",), "runtime": ("bundled", "rigs", "stands", "workers")}
-_SCALAR_FORMATS = {"float64": "d", "int64": "q", "bool": "?"}
 
 
 def write(spec: Spec, values: Mapping[str, Any], target: str, path: Path, most: int) -> int:
@@ -58,8 +56,8 @@ def write(spec: Spec, values: Mapping[str, Any], target: str, path: Path, most: 
 
 
 def _module(problem: Problem, solution: Solution, corner: Sizes) -> Module:
-    module, arrays = plain_module(solution, problem.sizes), solution.program.arrays
-    scalars = tuple(_SCALAR_FORMATS[dtypes.computed_in(a.dtype)] if a.role == "scalar" else "" for a in arrays)
+    module = plain_module(solution, problem.sizes)
+    scalars = tuple(map(launching.scalar_format, solution.program.arrays))
     whole, small = (module.interface.numbers(sizes, problem.strides) for sizes in (problem.sizes, corner))
     return Module(module.name, module.source, scalars, whole, small)
 

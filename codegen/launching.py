@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
+from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part
 
 MAX_GRID = 2**31 - 1
@@ -75,6 +76,12 @@ class Scalar:
 
     array: Array
     part: Part = None
+
+
+def scalar_format(array: Array) -> str:
+    """How `struct` packs such a number; nothing for an array that is passed by its address."""
+    formats = {"float64": "d", "int64": "q", "bool": "?"}
+    return formats[dtypes.computed_in(array.dtype)] if array.role == "scalar" else ""
 
 
 @dataclass(frozen=True)

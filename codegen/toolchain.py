@@ -70,11 +70,6 @@ def _nvrtc_version() -> str | None:
     return library.version if library and _installed("cuda-bindings") else None
 
 
-def has_compiler() -> bool:
-    """Whether `compile_device` can work."""
-    return bool(_nvrtc_version() or _find_nvcc())
-
-
 def compile_device(source: str, arch: str, compiler: Compiler | None = None) -> Binary:
     """By default with NVRTC if it is installed, as calls on CUDA tensors are, else with nvcc. It is cached."""
     version = _nvrtc_version()

@@ -53,19 +53,19 @@ class Module:
     whole: Numbers
     corner: Numbers
     command: tuple[str, ...] = ()
-    library: Path = Path()
+    library: str = ""  # Not a Path: one that Python 3.13 has pickled does not load in 3.12.
     device: str = ""
 
     def build(self) -> None:
-        source = self.library.with_suffix(".cu")
+        source = Path(self.library).with_suffix(".cu")
         source.write_text(self.source, encoding="utf-8")
-        command = [*self.command, source.name, "-o", self.library.name]
+        command = [*self.command, source.name, "-o", Path(self.library).name]
         done = subprocess.run(command, cwd=source.parent, capture_output=True, text=True, errors="replace", check=False)
         if done.returncode:
             raise ToolchainError((done.stdout + done.stderr).strip()[-2000:])
 
     def bind(self, corner: bool) -> Run:
-        library, place = ctypes.CDLL(str(self.library)), machine(self.device)
+        library, place = ctypes.CDLL(self.library), machine(self.device)
         measure, call, explain = (
             library[f"{self.name}_{word}"] for word in ("workspace_bytes", "call", "error_string")
         )
@@ -161,7 +161,7 @@ def _tune(bundle: Bundle, path: Path, deadline: float, simulate: bool) -> None:
     search = Search(bundle.knobs, bundle.contest["default"] + 1, outcomes, save)
     with tempfile.TemporaryDirectory() as folder, suppress(KeyboardInterrupt):
         modules = [
-            replace(module, command=command, library=Path(folder, f"candidate_{number}.so"), device=device)
+            replace(module, command=command, library=f"{folder}/candidate_{number}.so", device=device)
             for number, module in enumerate(bundle.modules)
         ]
         with Rig(modules, bundle.workload, device, len(os.sched_getaffinity(0))) as rig:

@@ -13,16 +13,14 @@ from scanfold.codegen import launching
 from scanfold.codegen.launching import Count, Kernel, Lowered, Pointer, Scalar, Scratch, Stride
 from scanfold.codegen.shipping.modules import lowered
 from scanfold.codegen.toolchain import Binary, Resources, compile_device
-from scanfold.dsl import dtypes
 from scanfold.dsl.errors import ArgumentError, ToolchainError
 from scanfold.runtime.dispatch import Run
 from scanfold.schedules.launches import Sizes
 from scanfold.schedules.steps import WORKSPACE_ALIGNMENT, Solution
 from scanfold.schedules.targets import CUDA_ARCHITECTURES, Target
 
-_DEFAULT_SHARED_BYTES, _PORTABLE_CLUSTER = 48 * 1024, 8
+_DEFAULT_SHARED_BYTES = 48 * 1024
 _SLOT_BYTES = 8
-_SCALAR_FORMATS = {"float64": "d", "int64": "q", "bool": "?7x"}
 _NO_DEVICE = 'To compile or simulate without a GPU, name an architecture, as in target="sm_90"'
 
 
@@ -50,7 +48,10 @@ def _ask(function: str, *arguments: object) -> Any:
 
 
 def _failure(function: str, status: Any) -> ToolchainError:
-    return ToolchainError(f"the CUDA driver failed in {function}: {status.name}")
+    problem = f"the CUDA driver failed in {function}: {status.name}"
+    if function == "cuModuleLoadData" and (major := _ask("cuDriverGetVersion") // 1000) < 13:
+        problem += f". It is a driver for CUDA {major}, and code from CUDA 13's compiler needs release 580 or later"
+    return ToolchainError(problem)
 
 
 def _ordinal(name: str) -> int:
@@ -151,8 +152,6 @@ def _function(module: Any, kernel: Kernel) -> Any:
     function, names = _ask("cuModuleGetFunction", module, kernel.name.encode()), _driver().CUfunction_attribute
     if kernel.shared_bytes > _DEFAULT_SHARED_BYTES:
         _ask("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes)
-    if kernel.cluster > _PORTABLE_CLUSTER:
-        _ask("cuFuncSetAttribute", function, names.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
     return function
 
 
@@ -165,13 +164,12 @@ class _Table:
         arrays = solution.program.arrays
         self.sizes, self.strides = sizes, strides
         regions = len(code.workspaces) + sum(len(kernel.scratch) for kernel in code.kernels)
-        formats = [_SCALAR_FORMATS[dtypes.computed_in(a.dtype)] if a.role == "scalar" else "Q" for a in arrays]
+        formats = [launching.scalar_format(array) or "Q" for array in arrays] + ["Q"] * regions
+        padded = "".join(f"{kind}{_SLOT_BYTES - struct.calcsize(kind)}x" for kind in formats)
         self.slots = (
             ctypes.c_int64 * (len(arrays) + regions + sum(len(kernel.parameters) for kernel in code.kernels))
         )()
-        self.fill: Callable[..., None] = partial(
-            struct.Struct("=" + "".join(formats) + "Q" * regions).pack_into, self.slots, 0
-        )
+        self.fill: Callable[..., None] = partial(struct.Struct(f"={padded}").pack_into, self.slots, 0)
         self.offsets, self.workspace_bytes = list[int](), 0
         self._first_region, self._constants = len(arrays), len(arrays) + regions
         self._arrays = {array.name: at for at, array in enumerate(arrays)}

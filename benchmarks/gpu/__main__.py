@@ -25,6 +25,9 @@ from scanfold.runtime.workers import Failed, Worker
 ROOT = Path(__file__).parents[2]
 STAGES = ("tests", "sanitizer", "benchmark", "tuning")
 SANITIZERS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# Importing torch may outlast the usual wait for a first CUDA call. And libraries probe the driver with calls that are
+# meant to fail, which would count as errors; a call of scanfold's that fails raises, and so fails its test.
+SANITIZER_OPTIONS = ("--error-exitcode=1", "--launch-timeout=0", "--report-api-errors=no")
 Job = Callable[[float], dict[str, Any]]  # Takes the seconds left, and raises `TimeoutError` after them.
 
 
@@ -54,7 +57,7 @@ def _checks(options: argparse.Namespace) -> dict[str, Job]:
     if "tests" in options.stages:
         commands["tests"] = [*tests, "tests/gpu"], {rehearsal.VARIABLE: options.rehearse or ""}
     for tool in SANITIZERS if "sanitizer" in options.stages and not options.rehearse else ():
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        sanitizer = ["compute-sanitizer", "--tool", tool, *SANITIZER_OPTIONS]
         # Without torch's pool, each tensor is an allocation of its own, whose bounds the sanitizer knows.
         commands[tool] = [*sanitizer, *tests, "tests/gpu/test_schedules.py"], {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return {

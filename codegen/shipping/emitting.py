@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 
+from scanfold import __version__
 from scanfold.codegen import toolchain
 from scanfold.codegen.shipping.interface import ERRORS, dense_order
 from scanfold.codegen.shipping.launcher import device_source, fill
@@ -48,7 +48,7 @@ def _manifest(module: Module, problem: Problem, files: Mapping[str, bytes]) -> d
     return {
         "format": FORMAT,
         "version": VERSION,
-        "origin": f"{MARK} {version('scanfold')}",
+        "origin": f"{MARK} {__version__}",
         "name": module.name,
         "arch": module.arch,
         "program": problem.program.digest,

@@ -132,7 +132,7 @@ class _Writer:
                 how = "reserve_zeroed" if parameter.value.zeroed else "reserve"
                 yield f"void* scratch_{at} = queue.{how}({self.extent(parameter.value.size)});"
             arguments.append(f"({parameter.c_type})({self.argument(parameter, places) or f'scratch_{at}'})")
-        geometry = f"{self.extent(kernel.grid)}, {kernel.threads}, {kernel.cluster}, {kernel.shared_bytes}"
+        geometry = f"{self.extent(kernel.grid)}, {kernel.threads}, {kernel.shared_bytes}"
         yield f"queue.launch({kernel.name}, {{{geometry}}},\n    " + ",\n    ".join(arguments) + ");"
 
     def argument(self, parameter: Parameter, places: dict[str, str]) -> str | None:

@@ -65,6 +65,8 @@ def test_devices_are_named_and_failures_are_errors(on_fake_driver):
         on_fake_driver("call", "recurrence", arguments, 0, 0, target="sm_90")
     with pytest.raises(sf.ToolchainError, match="cuLaunchKernel: CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES"):
         on_fake_driver("call", "recurrence", arguments, 1, 0, failure=701)
+    with pytest.raises(sf.ToolchainError, match="INVALID_IMAGE. It is a driver for CUDA 12.*580"):
+        on_fake_driver("call", "running_sum", arguments[:1], 1, 0, version=12080)
 
 
 def test_a_warm_cache_needs_no_compiler(on_fake_driver):

@@ -28,9 +28,9 @@ def _dispatcher(kernel, target, schedule):
     return Dispatcher(getattr(shipped, kernel).spec, target, schedule and as_schedule(schedule, target))
 
 
-def call(kernel, arguments, device, stream, schedule=None, target=None, failure=0):
+def call(kernel, arguments, device, stream, schedule=None, target=None, failure=0, version=13000):
     """A shared kernel's results, and what the driver saw."""
-    driver.events, driver.failure, torch.streams[device] = [], failure, stream
+    driver.events, driver.failure, driver.version, torch.streams[device] = [], failure, version, stream
     tensors = [torch.Tensor(item, f"cuda:{device}") if isinstance(item, np.ndarray) else item for item in arguments]
     named = resolve_target(target, f"cuda:{device}") if target or schedule else None
     try:

@@ -19,7 +19,7 @@ from scanfold.codegen.tools import run_tool
 from scanfold.runtime import cuda
 
 DEVICES = [(b"First GPU", 8, 0), (b"Second GPU", 9, 0)]
-INVALID_VALUE, INVALID_CONTEXT, INVALID_HANDLE, CAPTURE_UNSUPPORTED, RELAXED = 1, 201, 400, 900, 2
+INVALID_VALUE, INVALID_IMAGE, INVALID_CONTEXT, INVALID_HANDLE, CAPTURE_UNSUPPORTED, RELAXED = 1, 200, 201, 400, 900, 2
 Event = namedtuple("Event", "what device stream")
 
 LIBCUDA = """
@@ -48,6 +48,7 @@ int unpack(void (*kernel)(Types...), cudaLaunchConfig_t config, void** values) {
 OUT = POINTER(c_void_p)
 SIGNATURES = {
     "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
     "cuDeviceGetCount": [POINTER(c_int)],
     "cuDeviceGet": [POINTER(c_int), c_int],
     "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
@@ -69,6 +70,7 @@ class Driver:
 
     def __init__(self):
         self.events, self.contexts, self.handles, self.mode, self.failure = [], [], [None], 0, 0
+        self.version = 13000
         self.callbacks = {name: CFUNCTYPE(c_int, *types)(self.guarded(name)) for name, types in SIGNATURES.items()}
 
     def guarded(self, name):
@@ -87,6 +89,9 @@ class Driver:
 
     def cuInit(self, flags):
         assert flags == 0
+
+    def cuDriverGetVersion(self, version):
+        version[0] = self.version
 
     def cuDeviceGetCount(self, count):
         count[0] = len(DEVICES)
@@ -115,6 +120,8 @@ class Driver:
     def cuModuleLoadData(self, module, image):
         if self.mode != RELAXED:
             return CAPTURE_UNSUPPORTED
+        if self.version < 13000:
+            return INVALID_IMAGE
         _, major, minor = DEVICES[self.contexts[-1]]
         built = (each for each in cuda._executables.values() if "binary" in vars(each))
         found = next(each for each in built if ctypes.string_at(image, len(each.binary.cubin)) == each.binary.cubin)
