@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import mmap
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.errors import ArgumentError
+from scanfold.runtime import pages
 
-_HUGE_PAGE = 2 << 20
 # NumPy's ABI puts an array's data pointer right after the object header. Reading it there takes a tenth of the time
 # of `array.ctypes.data`.
 MEMORY = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
@@ -129,25 +128,19 @@ def numpy_address(array: NDArray[Any]) -> int:
 def allocator(description: Like) -> Callable[[], Any]:
     """How to make a fresh array with dense strides."""
     shape, strides, size = description.shape, description.strides, dtypes.itemsize(description.dtype)
+    total = math.prod(shape) * size
     if description.holder == "torch":
         torch = sys.modules["torch"]
         element = getattr(torch, description.dtype)
         if description.device != "cpu":
             return partial(torch.empty_strided, shape, strides, dtype=element, device=torch.device(description.device))
+        if total >= pages.LARGE_BYTES:
+            return lambda: torch.frombuffer(pages.borrow(total), dtype=element).as_strided_(shape, strides)
         # What torch.compile allocates with. It skips the dispatcher, and takes a third of the time.
-        make = partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, element)
-        large = math.prod(shape) * size >= 2 * _HUGE_PAGE
-        return (lambda: _with_huge_pages(make())) if large and hasattr(mmap, "MADV_HUGEPAGE") else make
-    dtype = dtypes.to_numpy(description.dtype)
+        return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, element)
+    dtype, steps = dtypes.to_numpy(description.dtype), tuple(stride * size for stride in strides)
+    if total >= pages.LARGE_BYTES:
+        return lambda: np.ndarray(shape, dtype, pages.borrow(total), 0, steps)
     if strides == dense_strides(shape) or 0 in shape:
         return partial(np.empty, shape, dtype)
-    steps = tuple(stride * size for stride in strides)
     return lambda: np.ndarray(shape, dtype, None, 0, steps)
-
-
-def _with_huge_pages(tensor: Any) -> Any:
-    """Faults on small pages cost more than a kernel does. NumPy asks for huge ones itself; torch does not."""
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    length = tensor.data_ptr() + tensor.nbytes - start
-    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return tensor

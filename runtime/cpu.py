@@ -9,7 +9,7 @@ import numpy as np
 
 from scanfold.codegen.cpu.artifacts import Artifact, Row
 from scanfold.runtime import threads
-from scanfold.runtime.arrays import dense_strides, numpy_address
+from scanfold.runtime.arrays import allocator, dense_strides, like, numpy_address
 from scanfold.runtime.cache import cached
 from scanfold.runtime.dispatch import Run
 from scanfold.runtime.native import load_object
@@ -88,10 +88,12 @@ class CpuExecutable:
             direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.
             return direct
 
+        allocate = allocator(like(workspace_bytes, "uint8"))
+
         def call(*addresses: int | float, table: object = table) -> None:
             if shared and not pool.running:
                 pool.start()
-            workspace = np.empty(workspace_bytes, np.uint8)
+            workspace = allocate()
             run(numpy_address(workspace), *addresses)
 
         return call

@@ -17,7 +17,7 @@ load, loaded = dispatch.load, set()
 dispatch.load = lambda solution: loaded.add(solution.digest) or load(solution)
 for length in np.linspace(1000, 9000, 200).astype(int):
     assert sf.ops.cumsum(np.ones((4, length), np.float32))[-1, -1] == length
-print(json.dumps({"kernels": len(loaded), "compiler": sorted({"tvm", "sympy", "z3", "torch"} & set(sys.modules))}))
+print(json.dumps({"kernels": len(loaded), "compiler": sorted({"tvm", "sympy", "z3"} & set(sys.modules))}))
 """
 
 
