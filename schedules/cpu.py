@@ -54,7 +54,7 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
         for unroll in _UNROLLS:
             width = register * unroll
             for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):
-                blocks = {1, 4, 16} if launch.inner or tile > 256 else {1, 16, 64}
+                blocks = {1, 4, 16} if launch.inner or tile > 256 else {1, 16, 64} if tile > 64 else {1, 16, 64, 256}
                 for block in sorted({min(block, count) for block in blocks}):
                     if width <= max(register, tile, *(size for _, size in launch.inner)) and tile * block <= 1 << 18:
                         yield CpuSchedule(launch.sweep, rows, block, tile, unroll, resident)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
-from scanfold.schedules.cpu_tiling import CACHE_LINE, TRANSPOSE_SIDE, Tiling, operations
+from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Sweep, Transpose, Write
 from scanfold.schedules.steps import Estimate
@@ -83,7 +83,7 @@ def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes) -> flo
     if isinstance(nest, Stage):
         return _stage_cycles(tiling, nest, extents)
     turned = (nest.source.axes[-1], nest.target.axes[-1])
-    squares = math.prod(math.ceil(extents[a] / (TRANSPOSE_SIDE if a in turned else 1)) for a in nest.source.axes)
+    squares = math.prod(math.ceil(extents[a] / (tiling.side(nest) if a in turned else 1)) for a in nest.source.axes)
     return squares * 5.0 * dtypes.itemsize(nest.source.dtype)
 
 
@@ -107,6 +107,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     ]
     on_chip = sum(size for size, _ in buffers)
     compute = 40 + 2 * tiles * sum(size for size, _ in buffers) * (1 / _rate(on_chip) - 1 / _rate(0))
+    rows = [axis for axis in launch.parallel if not (launch.split and axis == launch.split.part)]
     traffic = moved = 0.0
     seen: set[Array] = set()
     for item in tiling.pipeline.items:
@@ -120,7 +121,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             for array in read | written
         }
         for array, size in block.items():
-            shared = any(axis not in array.axes and sizes[axis] > whole.get(axis, 1) for axis in launch.parallel)
+            shared = any(axis not in array.axes and sizes[axis] > whole.get(axis, 1) for axis in rows)
             rate = _rate(2 * sum(block.values()) + on_chip if array in seen or shared else footprint)
             run = dtypes.itemsize(array.dtype) * extents.get(array.unit or "", 1)
             if extents.get(array.unit or "") != sizes.get(array.unit or "") and (

@@ -8,15 +8,15 @@ from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
-from scanfold.schedules.stages import Pipeline, Reduce, Scan, Stage, Sweep, Transpose, Write, pipeline
+from scanfold.schedules.stages import Buffer, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
 from scanfold.schedules.steps import Schedule
 from scanfold.schedules.targets import Target
 
-TRANSPOSE_SIDE = 8
 CACHE_LINE = 64
 _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
-_STREAM_AHEAD = 2048  # Bytes.
+_MOST_PARTIALS = 256
+RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,19 @@ class CpuSchedule(Schedule):
 
 
 @dataclass(frozen=True)
-class Prefetch:
-    """At each step, asks for `lines` cache lines of an array, `distance` positions ahead along `axis`."""
+class Partials:
+    """A stage's reductions across the lanes leave a vector of `side` lanes for each position along `axis`.
 
-    array: Array
+    Squares of those are then reduced together, at a third of the shuffles that each would take alone.
+    """
+
     axis: str
-    distance: int
-    lines: int
+    side: int
+    buffers: tuple[tuple[Reduce, dict[int, Buffer]], ...]
+
+    @property
+    def lane(self) -> str:
+        return f"lanes.{self.side}"
 
 
 _pipeline = lru_cache(maxsize=256)(pipeline)
@@ -81,10 +87,49 @@ class Tiling:
         for nest in self.pipeline.nests:
             if isinstance(nest, Transpose):
                 for buffer in (nest.source, nest.target):
-                    multiples[buffer.axes[-1]] = max(multiples[buffer.axes[-1]], TRANSPOSE_SIDE)
+                    multiples[buffer.axes[-1]] = max(multiples[buffer.axes[-1]], self.side(nest))
             elif nest.lane:
                 multiples[nest.lane] = max(multiples[nest.lane], self.width(nest))
-        return {axis: -(-extent // multiples[axis]) * multiples[axis] for axis, extent in self.extents.items()}
+        for found in self.partials.values():
+            multiples[found.axis] = max(multiples[found.axis], found.side)
+        rounded = {axis: -(-extent // multiples[axis]) * multiples[axis] for axis, extent in self.extents.items()}
+        return rounded | {found.lane: found.side for found in self.partials.values()}
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        partials = (fields for found in self.partials.values() for _, fields in found.buffers)
+        return [*self.pipeline.buffers, *(buffer for fields in partials for buffer in fields.values())]
+
+    @cached_property
+    def partials(self) -> dict[Stage, Partials]:
+        found = {}
+        for stage in (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and nest.lane):
+            along, width = stage.lane == stage.serial, self.width(stage)
+            axis = next(reversed(self.outer(stage)), None) if along else stage.serial
+            if axis is None or self.strip(stage) or self.extents[stage.lane or ""] > width * (RUN if along else 1):
+                continue
+            side = min(width, self.register_lanes, bucket(self.extents[axis]))
+            jobs = [
+                job
+                for job in stage.jobs
+                if isinstance(job, Reduce)
+                and job.fold.axis == stage.lane
+                and all(buffer.axes[-1] == axis for buffer in job.carry.values())
+            ]
+            if jobs and side >= 4 and self.extents[axis] <= _MOST_PARTIALS:
+                axes = axis, f"lanes.{side}"
+                fields = ({f: Buffer(job.fold.merge.identity[f].dtype, axes) for f in job.carry} for job in jobs)
+                found[stage] = Partials(axis, side, tuple(zip(jobs, fields, strict=True)))
+        return found
+
+    def outer(self, stage: Stage) -> list[str]:
+        """The loops around a stage's lanes and its serial axis."""
+        return [axis for axis in self.extents if axis in stage.domain - {stage.lane, stage.serial}]
+
+    def side(self, copy: Transpose) -> int:
+        """Of the squares that a transpose turns in registers."""
+        shorter = min(self.extents[buffer.axes[-1]] for buffer in (copy.source, copy.target))
+        return max(4, min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), bucket(shorter)))
 
     @cached_property
     def units(self) -> tuple[tuple[str, int], ...]:
@@ -131,41 +176,6 @@ class Tiling:
 
     def streams(self, array: Array) -> bool:
         return self.schedule.streaming and array.role == "result" and self.launch.sweep in array.axes
-
-    @cached_property
-    def prefetches(self) -> dict[Stage, list[Prefetch]]:
-        """The next tile or block of each input is fetched by the busiest stage that walks it in memory order.
-
-        Memory then works while that stage computes, instead of idling until the stage that reads the input.
-        """
-        launch, schedule, found = self.launch, self.schedule, dict[Stage, list[Prefetch]]()
-        fetched: set[Array] = set()
-        for sweep in (item for item in self.pipeline.items if isinstance(item, Sweep) and schedule.lanes):
-            stages = [nest for nest in sweep.body if isinstance(nest, Stage)]
-            if schedule.resident:
-                stages = [nest for nest in self.pipeline.nests if isinstance(nest, Stage)]
-            arrays = (node.array for stage in stages for node in stage.nodes if isinstance(node, Input))
-            for array in dict.fromkeys(
-                array for array in arrays if launch.sweep in array.axes and array not in fetched
-            ):
-                chip = self.extents.keys() & array.axes
-                walkers = [stage for stage in stages if stage.lane == array.unit and chip <= stage.domain]
-                axis, distance = launch.sweep, -schedule.tile if sweep.reverse else schedule.tile
-                if schedule.resident:
-                    axis, distance = (
-                        (launch.sweep, launch.split.span) if launch.split else (self.units or [("", 0)])[-1]
-                    )
-                    distance = schedule.block if axis == schedule.rows else distance
-                    fetched.add(array)
-                if walkers and axis in array.axes:
-                    stage = max(walkers, key=lambda stage: (len(stage.domain), operations(stage)))
-                    if axis == launch.sweep == stage.lane and len(stages) == 1:
-                        distance = _STREAM_AHEAD // dtypes.itemsize(array.dtype) * (-1 if sweep.reverse else 1)
-                    elif axis == launch.sweep and stage.reverse is not None and (strip := self.strip(stage)):
-                        distance = max(strip, 2) * (-1 if stage.reverse else 1)
-                    lines = -(-self.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
-                    found.setdefault(stage, []).append(Prefetch(array, axis, distance, lines))
-        return found
 
 
 def operations(stage: Stage) -> int:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Fold, Input, Map, Node, State, Store, is_map, total, walk
+from scanfold.dsl.ir import Fold, Index, Input, Map, Node, State, Store, is_map, total, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch
@@ -250,6 +250,8 @@ class _Stager:
         def is_taken(node: Node) -> bool:
             if not isinstance(node, Map):
                 return isinstance(node, State)
+            if is_map(node, "cast") and isinstance(node.args[0], Index):  # Counting is cheaper than loading.
+                return False
             return self._chip(node.axes) < domain or (_is_costly(node) and node in self.makers)
 
         needs = [node for node in walk(roots, is_taken) if is_taken(node)]

@@ -210,7 +210,7 @@ class CpuArithmetic(Arithmetic):
         machine, form, x = self.builder, _FORMATS[x.dtype], x.held()
         tiny = float(np.finfo(x.dtype).tiny)
         result = machine.variable(self._log_of_normal(x), "log")
-        with machine.when(machine.any(~((x >= tiny) & (x < math.inf)))):
+        with machine.rarely(machine.any(~((x >= tiny) & (x < math.inf)))):
             subnormal = (x < tiny).held()
             raised = machine.select(subnormal, x * 2.0**form.mantissa, x).held()
             finite = self._log_of_normal(raised, machine.select(subnormal, machine.const(form.mantissa, form.bits), 0))
@@ -235,6 +235,6 @@ class CpuArithmetic(Arithmetic):
         flipped = sine.bits_as("uint32") ^ (shifted.bits_as("uint64").to("uint32") << 31)
         result = machine.variable(flipped.bits_as("float32"), name)
         large = (self.function("abs", x) > 2**22).held()
-        with machine.when(machine.any(large)):
+        with machine.rarely(machine.any(large)):
             result.set(machine.select(large, self._libm(name, x), result.value))
         return result.get()

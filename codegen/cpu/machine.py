@@ -42,6 +42,7 @@ class Machine(Builder):
         super().__init__()
         self.target = target
         self.streams = False
+        self.masks_are_free = target.arch == "x86-64-v4"  # A masked store of AVX2 can take tens of cycles.
         handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
         self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
         self.arguments = Value(self, tirx.reinterpret("uint64", arguments), "uint64").to("int64").held("arguments")
@@ -83,7 +84,7 @@ class Machine(Builder):
         return args[0].like(tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.expr for arg in args)))
 
     def prefetch(self, address: Value) -> None:
-        flags = (self.const(flag, "int32").expr for flag in (0, 2, 1))  # For reading, into the second level, data.
+        flags = (self.const(flag, "int32").expr for flag in (0, 3, 1))  # For reading, into the first level, data.
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", self.pointer(address).expr, *flags)))
 
     def copy(self, target: Value, source: Value, size: Value | int) -> None:
@@ -98,6 +99,12 @@ class Machine(Builder):
             return self.shuffle([self.select(vector, self.const(-1, "int32"), 0) for vector in vectors], picks) < 0
         indices = [self.const(pick, "int32").expr for pick in picks]
         return Value(self, nodes.Shuffle([vector.expr for vector in vectors], indices), first.dtype, len(picks)).held()
+
+    def exchange(self, first: Value, second: Value, half: int) -> tuple[Value, Value]:
+        """One step of a transpose: the odd runs of `half` lanes in `first` swap with the even ones in `second`."""
+        pair, side = (first, second), first.lanes
+        low = self.shuffle(pair, [side + j - half if j & half else j for j in range(side)])
+        return low, self.shuffle(pair, [side + j if j & half else j + half for j in range(side)])
 
     def ramp(self, start: Value, lanes: int) -> Value:
         if lanes == 1:
@@ -123,6 +130,13 @@ class Machine(Builder):
         with self.loop(lanes, "lane") as lane:
             slots[0].store(lane, function(*(slot.load(lane) for slot in slots)))
         return slots[0].load(0, lanes)
+
+    @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """`when`, for a body whose values must not take registers from the code around it."""
+        expected = self.const(False, "bool"), self.const(1 - 1e-8, "float64")
+        with self.when(self.intrinsic("expect.with.probability", condition, *expected)):
+            yield
 
     @contextmanager
     def unless_known(self, condition: Value) -> Iterator[None]:
@@ -169,7 +183,7 @@ class Memory:
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
         if count is None or value.lanes == 1:
             machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
-        elif machine.target.arch == "x86-64-v4":  # AVX2's masked store takes tens of cycles on some processors.
+        elif machine.masks_are_free:
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:

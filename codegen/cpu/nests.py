@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cpu.functions import CpuArithmetic
@@ -13,10 +13,9 @@ from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
 from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
 from scanfold.schedules import algebra
-from scanfold.schedules.cpu_tiling import CACHE_LINE, TRANSPOSE_SIDE, Tiling
+from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
+from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN, Partials, Tiling
 from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Transpose, Write
-
-_RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
 @dataclass
@@ -31,6 +30,10 @@ class Nests:
     adding: Value
     start: dict[str, Value]  # Where the current strip starts in the tile.
 
+    @cached_property
+    def prefetches(self) -> list[Prefetch]:
+        return prefetches(self.tiling)
+
     @contextmanager
     def loops(self, axes: Sequence[str]) -> Iterator[dict[str, Value]]:
         with ExitStack() as stack:
@@ -38,7 +41,7 @@ class Nests:
             yield {axis: counter + self.start.get(axis, 0) for axis, counter in zip(axes, counters, strict=True)}
 
     def transpose(self, copy: Transpose) -> None:
-        machine, side = self.arithmetic.builder, TRANSPOSE_SIDE
+        machine, side = self.arithmetic.builder, self.tiling.side(copy)
         old, new = copy.source.axes[-1], copy.target.axes[-1]
         with (
             self.loops([axis for axis in copy.source.axes if axis not in (old, new)]) as at,
@@ -50,9 +53,7 @@ class Nests:
             rows = [self.scratch.load(copy.source, source.moved(new, corner[new] + k)) for k in range(side)]
             for half in doublings(side):
                 for k in (k for k in range(side) if not k & half):
-                    pair = rows[k], rows[k + half]
-                    rows[k] = machine.shuffle(pair, [side + j - half if j & half else j for j in range(side)])
-                    rows[k + half] = machine.shuffle(pair, [side + j if j & half else j + half for j in range(side)])
+                    rows[k], rows[k + half] = machine.exchange(rows[k], rows[k + half], half)
             for k, row in enumerate(rows):
                 self.scratch.store(copy.target, target.moved(old, corner[old] + k), row)
 
@@ -72,11 +73,36 @@ class Nests:
         self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
 
     def _walk(self, stage: Stage) -> None:
-        with self.loops([a for a in self.tiling.capacity if a in stage.domain - {stage.lane, stage.serial}]) as at:
+        outer, partials = self.tiling.outer(stage), self.tiling.partials.get(stage)
+        inside = [axis for axis in outer if partials and axis == partials.axis]
+        with self.loops([axis for axis in outer if axis not in inside]) as at:
             if stage.lane is None or stage.lane == stage.serial:
-                _Line(self, stage, Point(at)).run()
+                with self.loops(inside) as rest:
+                    _Line(self, stage, Point(at | rest)).run()
             else:
                 self.vectors(stage, Point(at), lambda point: _Line(self, stage, point).run())
+            if partials:
+                self._collapse(partials, at)
+
+    def _collapse(self, partials: Partials, at: dict[str, Value]) -> None:
+        machine, axis, side = self.arithmetic.builder, partials.axis, partials.side
+        with machine.loop(self._divide(self.extent[axis] + (side - 1), side)) as square:
+            for job, buffers in partials.buffers:
+                points = (Point({axis: square * side + k}, partials.lane, side) for k in range(side))
+                rows = [{f: self.scratch.load(buffer, point) for f, buffer in buffers.items()} for point in points]
+                for half in doublings(side):
+                    pairs = (
+                        {field: machine.exchange(first[field], second[field], half) for field in buffers}
+                        for first, second in zip(rows[::2], rows[1::2], strict=True)
+                    )
+                    sides = (({f: pair[f][0] for f in pair}, {f: pair[f][1] for f in pair}) for pair in pairs)
+                    rows = [self.arithmetic.merge(job.fold.merge, low, high) for low, high in sides]
+                self.add_to_total(job, rows[0], Point(at | {axis: square * side}, axis, side))
+
+    def add_to_total(self, job: Reduce, state: Fields, point: Point) -> None:
+        total = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
+        for field, value in self.arithmetic.merge(job.fold.merge, total, state).items():
+            self.scratch.store(job.carry[field], point, value)
 
     def vectors(
         self, stage: Stage, point: Point, body: Callable[[Point], None], between: Callable[[], None] | None = None
@@ -91,6 +117,9 @@ class Nests:
 
         if not self.tiling.needs_masks(stage):
             self.count(self._divide(extent + (width - 1), width), backward, lambda n: body(place(n)), between)
+            return
+        if extent.known is None and self.tiling.capacity[lane] == width and machine.masks_are_free:
+            body(place(machine.const(0, "int64"), extent))
             return
         whole = self._divide(extent, width)
         rest = (extent - whole * width).held("rest")
@@ -121,11 +150,11 @@ class Nests:
             with machine.loop(count) as step:
                 body((count - 1 - step).held() if backward else step)
             return
-        with machine.loop(self._divide(count + (_RUN - 1), _RUN), "run") as run:
-            start = (run * _RUN).held()
-            with machine.loop((count - start).min(_RUN).held()) as step:
+        with machine.loop(self._divide(count + (RUN - 1), RUN), "run") as run:
+            start = (run * RUN).held()
+            with machine.loop((count - start).min(RUN).held()) as step:
                 body((count - 1 - start - step if backward else start + step).held())
-            with machine.when(start + _RUN < count):
+            with machine.when(start + RUN < count):
                 between()
 
 
@@ -152,7 +181,7 @@ class _Line:
         steps = nests.tiling.capacity[stage.serial] // (self.width if self.along else 1) if stage.serial else 1
         if stage.serial == nests.tiling.launch.sweep:
             steps = nests.tiling.strip(stage) or steps
-        between = partial(self._flush, sums) if sums and steps > _RUN else None
+        between = partial(self._flush, sums) if sums and steps > RUN else None
         if (serial := stage.serial) is None:
             self._step(point)
         elif self.along:
@@ -167,7 +196,12 @@ class _Line:
         self._flush([job for job in self.running if isinstance(job, Reduce)])
         for job in self.running:
             for field, buffer in job.carry.items() if isinstance(job, Scan) else ():
-                self.scratch.store(buffer, point, self.registers[id(job)][field].value)
+                if not self._is_whole() or State(job.fold, field, "final") in nests.tiling.launch.nodes:
+                    self.scratch.store(buffer, point, self.registers[id(job)][field].value)
+
+    def _is_whole(self) -> bool:
+        """Whether no other tile or strip goes on from where this line ends."""
+        return self.nests.tiling.schedule.resident and not self.nests.tiling.strip(self.stage)
 
     def _identity(self, job: Scan | Reduce) -> dict[int, Value]:
         identity = self.arithmetic.identity(job.fold.merge, job.carry)
@@ -186,22 +220,26 @@ class _Line:
             self._assign(job, self._identity(job))
 
     def _add_to_total(self, job: Reduce, state: Fields, point: Point) -> None:
-        if job.fold.axis == self.stage.lane:
-            state, point = self._across_lanes(job.fold.merge, state), point.scalar()
-        total = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
-        for field, value in self.arithmetic.merge(job.fold.merge, total, state).items():
-            self.scratch.store(job.carry[field], point, value)
+        merge, partials = job.fold.merge, self.nests.tiling.partials.get(self.stage)
+        if job.fold.axis != self.stage.lane:
+            self.nests.add_to_total(job, state, point)
+        elif partials and (buffers := next((fields for own, fields in partials.buffers if own is job), None)):
+            for field, value in self._halved(merge, state, partials.side).items():
+                self.scratch.store(buffers[field], Point(point.at, partials.lane, partials.side), value)
+        else:
+            lanes = VectorLanes(self.machine, min(self.width, 4))
+            state = reduce_lanes(lanes, partial(self.arithmetic.merge, merge), self._halved(merge, state, lanes.width))
+            self.nests.add_to_total(job, {f: self.machine.shuffle([v], [0]) for f, v in state.items()}, point.scalar())
 
-    def _across_lanes(self, merge: Merge, state: Fields) -> Fields:
-        """For a commutative merge. A vector of several registers is first halved down to one."""
+    def _halved(self, merge: Merge, state: Fields, lanes: int) -> Fields:
+        """For a commutative merge."""
         shuffle, width = self.machine.shuffle, self.width
         state = {field: value.spread(width) for field, value in state.items()}
-        while width > 4:
+        while width > lanes:
             width //= 2
             low, high = ({f: shuffle([v], range(at, at + width)) for f, v in state.items()} for at in (0, width))
             state = self.arithmetic.merge(merge, low, high)
-        state = reduce_lanes(VectorLanes(self.machine, width), partial(self.arithmetic.merge, merge), state)
-        return {field: shuffle([value], [0]) for field, value in state.items()}
+        return state
 
     def _step(self, point: Point) -> None:
         values: dict[Node, Value] = {}
@@ -230,11 +268,15 @@ class _Line:
             self._write(array, parts, point)
 
     def _prefetch(self, point: Point) -> None:
-        for wanted in self.nests.tiling.prefetches.get(self.stage, ()):
-            ahead = point.moved(wanted.axis, self.machine.operand(point.at.get(wanted.axis, 0)) + wanted.distance)
-            address = self.nests.arrays.address(wanted.array, ahead).held()
-            for line in range(wanted.lines):
-                self.machine.prefetch(address + CACHE_LINE * line)
+        machine, nests = self.machine, self.nests
+        for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
+            ahead = point.moved(wanted.axis, machine.operand(point.at.get(wanted.axis, 0)) + wanted.distance)
+            address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
+            if nests.tiling.streams(wanted.array):
+                needed = ~nests.arrays.can_stream(wanted.array, address)
+            with machine.unless_known(needed):
+                for line in range(wanted.lines):
+                    machine.prefetch(address + CACHE_LINE * line)
 
     def _leaf(self, point: Point, node: Node) -> Value | None:
         arrays = self.nests.arrays

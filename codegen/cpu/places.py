@@ -14,6 +14,8 @@ from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.stages import Buffer
 
+_LONG_ROW = 16384  # Bytes.
+
 
 @dataclass(frozen=True)
 class Point:
@@ -86,6 +88,11 @@ class Arrays:
     def address(self, array: Array, point: Point) -> Value:
         return self._memories[array].address(self._offset(array, None, point))
 
+    def can_stream(self, array: Array, address: Value) -> Value:
+        """A line that both kinds of store write is slow, so rows with ragged ends must be long."""
+        row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
+        return (address & 15).equals(0) & ((row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW))
+
     def load(self, array: Array, part: Part, point: Point) -> Value:
         if array.role == "scalar":
             return self._scalars[array]
@@ -123,7 +130,7 @@ class Arrays:
         if not streaming or count is not None or value.lanes * dtypes.itemsize(value.dtype) % 16:
             memory.store(offset, value, count)
             return
-        with machine.when((memory.address(offset) & 15).equals(0)):
+        with machine.when(self.can_stream(array, memory.address(offset))):
             memory.stream(offset, value)
         with machine.otherwise():
             memory.store(offset, value)

@@ -33,7 +33,7 @@ class _Emitter:
         self.fixed_bytes = self.tile_bytes = 0
         for tiling in filter(None, (self.fast, self.careful)):
             scratch = self.scratches[tiling] = Scratch(self.machine, self.base, tiling.capacity, self.fixed_bytes)
-            for buffer in tiling.pipeline.buffers:
+            for buffer in tiling.buffers:
                 scratch.allocate(buffer)
             self.fixed_bytes = scratch.used
             for buffer in (saved for item in tiling.pipeline.items if isinstance(item, Sweep) for saved in item.saved):
@@ -82,7 +82,7 @@ class _Emitter:
         )
         self._pipeline(self.fast, rows, never)
         if self.careful:
-            with machine.loop(rows, "row") as row, machine.when(self._is_suspect(row)):
+            with machine.loop(rows, "row") as row, machine.rarely(self._is_suspect(row)):
                 self._move(start, row)
                 self._pipeline(self.careful, self._rows(1), never)
 
@@ -100,7 +100,7 @@ class _Emitter:
                 with machine.loop(present, "row") as row:
                     suspect.set(suspect.value | self._is_suspect(row))
         if self.careful:
-            with machine.when(suspect.value), machine.loop(rows, "row") as row:
+            with machine.rarely(suspect.value), machine.loop(rows, "row") as row:
                 self._move(start, row)
                 self._pipeline(self.careful, self._rows(1), row > 0)
 

@@ -1,0 +1,82 @@
+"""Which stage asks for which memory ahead of its use.
+
+Each array is fetched by the busiest stage that walks it in memory order. Memory then works while that stage computes,
+instead of idling until the stage that touches the array.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from scanfold.dsl import dtypes
+from scanfold.dsl.ir import Array, Input
+from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
+from scanfold.schedules.stages import Stage, Sweep, Write
+
+_STREAM_AHEAD = 2048  # Bytes.
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """At each step of `stage`, asks for `lines` cache lines of an array, `distance` positions ahead along `axis`."""
+
+    stage: Stage
+    array: Array
+    axis: str
+    distance: int
+    lines: int
+
+
+def prefetches(tiling: Tiling) -> list[Prefetch]:
+    sweeps = [item for item in tiling.pipeline.items if isinstance(item, Sweep) and tiling.schedule.lanes]
+    trips = [([nest for nest in sweep.body if isinstance(nest, Stage)], sweep.reverse) for sweep in sweeps]
+    if tiling.schedule.resident and trips:
+        trips = [([stage for stages, _ in trips for stage in stages], trips[0][1])]
+    return [
+        found for stages, reverse in trips for found in (*_inputs(tiling, stages, reverse), *_results(tiling, stages))
+    ]
+
+
+def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[Prefetch]:
+    """The next tile, or where a tile holds a whole row the next rows."""
+    launch, schedule = tiling.launch, tiling.schedule
+    axis, distance = launch.sweep, -schedule.tile if reverse else schedule.tile
+    if schedule.resident:
+        axis, distance = (launch.sweep, launch.split.span) if launch.split else (tiling.units or [("", 0)])[-1]
+        distance = schedule.block if axis == schedule.rows else distance
+    for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
+        if axis in array.axes and (stage := _walker(tiling, stages, array)):
+            near = axis == launch.sweep == stage.lane and len(stages) == 1
+            if near or (axis == launch.sweep and stage.reverse is not None and tiling.strip(stage)):
+                yield _just_ahead(tiling, stage, array)
+            else:
+                yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))
+
+
+def _results(tiling: Tiling, stages: Sequence[Stage]) -> Iterator[Prefetch]:
+    """The tile that is about to be written."""
+    for at, writer in enumerate(stages):
+        for array in dict.fromkeys(job.store.array for job in writer.jobs if isinstance(job, Write)):
+            if (stage := _walker(tiling, stages[: at + 1], array)) is writer:
+                yield _just_ahead(tiling, writer, array)
+            elif stage:
+                yield Prefetch(stage, array, tiling.launch.sweep, 0, _lines(tiling, stage, array))
+
+
+def _walker(tiling: Tiling, stages: Sequence[Stage], array: Array) -> Stage | None:
+    chip = tiling.extents.keys() & array.axes
+    walkers = [stage for stage in stages if stage.lane == array.unit and chip <= stage.domain]
+    if tiling.launch.sweep not in array.axes:
+        return None
+    return max(walkers, key=lambda stage: (len(stage.domain), operations(stage)), default=None)
+
+
+def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
+    sweep = tiling.launch.sweep
+    distance = (
+        _STREAM_AHEAD // dtypes.itemsize(array.dtype) if stage.lane == sweep else max(tiling.strip(stage) or 2, 2)
+    )
+    return Prefetch(stage, array, sweep, -distance if stage.reverse else distance, _lines(tiling, stage, array))
+
+
+def _lines(tiling: Tiling, stage: Stage, array: Array) -> int:
+    return -(-tiling.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
