@@ -26,8 +26,10 @@ def assemble(
 ) -> Module:
     """A module that is right at every size. Unless `tuned`, the solution's schedule was given and is the only one."""
     titles = [f"new_{spec.updates}"] if spec.updates else [twin and f"grad_{twin}" for twin in spec.mirrors]
+    # C callers list the sizes by position, so their order is the signature's, whichever sizes were compiled with.
+    declared = {axis: problem.sizes[axis] for axis in problem.binding.structure.axes if axis in problem.sizes}
     interface = replace(
-        interface_of(solution, problem.sizes, name, _constants(spec, values)),
+        interface_of(solution, {**declared, **problem.sizes}, name, _constants(spec, values)),
         titles={result_name(position): title for position, title in enumerate(titles) if title},
     )
     found = records.lookup(Choices(solution.program, problem.sizes, solution.target)) if tuned else None

@@ -99,8 +99,11 @@ class _Writer:
         return launching.in_c(extent, self.interface.size_of)
 
     def schedule(self, space: str, variant: Variant) -> str:
-        """A namespace with the kernels of one solution and the function that launches them."""
-        places = {place.array.name: f"workspace_{at}" for at, place in enumerate(variant.lowered.workspaces)}
+        """A namespace with the kernels of one solution and the function that launches them.
+
+        A kernel's name ends in `_0` or the like, so no variable's does.
+        """
+        places = {place.array.name: f"workspace{at}" for at, place in enumerate(variant.lowered.workspaces)}
         reserved = [
             f"void* {places[place.array.name]} = queue.reserve({self.extent(place.size)});"
             for place in variant.lowered.workspaces
@@ -130,8 +133,8 @@ class _Writer:
         for at, parameter in enumerate(kernel.parameters):
             if isinstance(parameter.value, launching.Scratch):
                 how = "reserve_zeroed" if parameter.value.zeroed else "reserve"
-                yield f"void* scratch_{at} = queue.{how}({self.extent(parameter.value.size)});"
-            arguments.append(f"({parameter.c_type})({self.argument(parameter, places) or f'scratch_{at}'})")
+                yield f"void* scratch{at} = queue.{how}({self.extent(parameter.value.size)});"
+            arguments.append(f"({parameter.c_type})({self.argument(parameter, places) or f'scratch{at}'})")
         geometry = f"{self.extent(kernel.grid)}, {kernel.threads}, {kernel.shared_bytes}"
         yield f"queue.launch({kernel.name}, {{{geometry}}},\n    " + ",\n    ".join(arguments) + ");"
 

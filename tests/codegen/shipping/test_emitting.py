@@ -178,6 +178,17 @@ def test_users_names_and_text_stay_text(tmp_path):
     assert "ok: int_ = 2, NULL_ = 40" in self_test(tmp_path, "Sigma")
 
 
+def test_the_shape_follows_the_signature_when_a_size_is_one_and_a_kernel_may_be_called_workspace():
+    @sf.kernel("r t -> r t")
+    def workspace(x):
+        return add.scan(x, over="t")
+
+    compiled = workspace.compile(sf.like((1, 300)), target="sm_90", schedule=sf.CudaSchedule(32, 1, 4, "split", 2))
+    x, y = normal(3, 70), np.empty((3, 70), "f4")
+    assert Library(compiled)([x, y], x.shape) == 0
+    assert_close(y, x.cumsum(-1, float))
+
+
 def test_the_backward_is_a_second_module(tmp_path):
     running_sum.compile(sf.like((3, 300)), target="sm_90").emit(tmp_path, name="sums", backward=True)
     assert "float* grad_x" in (tmp_path / "sums_backward.h").read_text()
@@ -297,3 +308,17 @@ def test_cmake_builds_the_example_and_the_self_tests(example, monkeypatch):
     run_tool(["cmake", "-B", "build", "-DSCANFOLD_SELF_TESTS=ON"], folder)
     run_tool(["cmake", "--build", "build"], folder)
     assert all((folder / "build" / name).exists() for name in ("distribution", "modules/softmax_test"))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
+def test_a_cmake_project_in_plain_c_links_a_module(tmp_path, monkeypatch):
+    running_sum.compile(sf.like((3, 300)), target="sm_90").emit(tmp_path / "my modules")
+    (tmp_path / "main.c").write_text('#include "running_sum.h"\nint main() { return running_sum_workspace_bytes(0); }')
+    (tmp_path / "CMakeLists.txt").write_text(
+        'cmake_minimum_required(VERSION 3.21)\nproject(app C)\nadd_subdirectory("my modules")\n'
+        "add_executable(app main.c)\ntarget_link_libraries(app PRIVATE scanfold::running_sum)\n"
+    )
+    monkeypatch.setenv("CUDACXX", os.fspath(toolchain.nvcc()))
+    for command in (["cmake", "-B", "build"], ["cmake", "--build", "build"], [tmp_path / "build" / "app"]):
+        run_tool(command, tmp_path)
