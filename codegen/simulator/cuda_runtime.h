@@ -14,11 +14,7 @@ enum cudaError_t {
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice, cudaMemcpyDefault };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeThreadLocal };
-enum cudaFuncAttribute {
-  cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
-  cudaFuncAttributeNonPortableClusterSizeAllowed = 14,
-};
-enum cudaLaunchAttributeID { cudaLaunchAttributeClusterDimension = 4 };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
 
 typedef struct CUstream_st* cudaStream_t;
 typedef struct CUgraph_st* cudaGraph_t;
@@ -29,21 +25,10 @@ struct dim3 {
   constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
 };
 
-struct cudaLaunchAttribute {
-  cudaLaunchAttributeID id;
-  struct {
-    struct {
-      unsigned x, y, z;
-    } clusterDim;
-  } val;
-};
-
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   size_t dynamicSmemBytes;
   cudaStream_t stream;
-  cudaLaunchAttribute* attrs;
-  unsigned numAttrs;
 };
 
 // C++ linkage keeps these apart from a real CUDA runtime in the same process.
@@ -76,7 +61,7 @@ struct Kernel {
   size_t bytes;
 };
 cudaError_t launch(const cudaLaunchConfig_t& config, const Kernel& kernel);
-cudaError_t set_attribute(const void* kernel, cudaFuncAttribute attribute, int value);
+cudaError_t allow_shared(const void* kernel, int bytes);
 
 }  // namespace simt
 
@@ -86,8 +71,8 @@ cudaError_t cudaMalloc(T** address, size_t bytes) {
 }
 
 template <class Function>
-cudaError_t cudaFuncSetAttribute(Function* kernel, cudaFuncAttribute attribute, int value) {
-  return simt::set_attribute((const void*)kernel, attribute, value);
+cudaError_t cudaFuncSetAttribute(Function* kernel, cudaFuncAttribute, int value) {
+  return simt::allow_shared((const void*)kernel, value);
 }
 
 #ifdef SIMULATED_ARCHITECTURE

@@ -5,9 +5,6 @@
 #define __global__
 #define __device__
 #define __host__
-#define __constant__
-#define __grid_constant__
-#define __noinline__
 #define __align__(bytes) alignas(bytes)
 #ifdef __SANITIZE_THREAD__  // A race is then reported at the kernel's line, and not at a helper's.
 #define __forceinline__ inline __attribute__((always_inline))
@@ -16,7 +13,6 @@
 #endif
 static constexpr const dim3 &threadIdx = simt::position.thread, &blockIdx = simt::position.block;
 static constexpr const dim3 &blockDim = simt::position.block_size, &gridDim = simt::position.grid_size;
-constexpr int warpSize = 32;
 
 namespace simt {
 
@@ -70,7 +66,6 @@ __forceinline__ T atomic_update(T* address, Order order, Change change) {
   return old;
 }
 
-inline unsigned lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
 inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x; }
 
 }  // namespace simt
@@ -100,16 +95,8 @@ inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builti
   name make_##name(Values... values) {                                                  \
     return name::of(values...);                                                         \
   }
-#define SIMT_VECTORS(name, T)      \
-  SIMT_VECTOR(name##2, T, 2, x, y) \
-  SIMT_VECTOR(name##4, T, 4, x, y, z, w)
-SIMT_VECTORS(float, float)
-SIMT_VECTORS(int, int)
-SIMT_VECTORS(uint, unsigned)
-SIMT_VECTORS(ushort, uint16_t)
-SIMT_VECTOR(double2, double, 2, x, y)
-SIMT_VECTOR(longlong2, long long, 2, x, y)
-SIMT_VECTOR(ulonglong2, unsigned long long, 2, x, y)
+SIMT_VECTOR(uint2, unsigned, 2, x, y)
+SIMT_VECTOR(uint4, unsigned, 4, x, y, z, w)
 
 #define SIMT_LINE int line = __builtin_LINE()
 #define SIMT_SHUFFLE(name, kind)                                                                               \
@@ -119,24 +106,17 @@ SIMT_VECTOR(ulonglong2, unsigned long long, 2, x, y)
   }
 SIMT_SHUFFLE(__shfl_sync, kIndex)
 SIMT_SHUFFLE(__shfl_up_sync, kUp)
-SIMT_SHUFFLE(__shfl_down_sync, kDown)
 SIMT_SHUFFLE(__shfl_xor_sync, kButterfly)
 inline unsigned __ballot_sync(unsigned mask, int vote, SIMT_LINE) {
   return meet_warp(simt::kBallot, mask, vote, 0, line);
 }
 inline int __any_sync(unsigned mask, int vote, SIMT_LINE) { return __ballot_sync(mask, !!vote, line) != 0; }
-inline int __all_sync(unsigned mask, int vote, SIMT_LINE) { return __ballot_sync(mask, !vote, line) == 0; }
 inline void __syncwarp(unsigned mask = ~0u, SIMT_LINE) { meet_warp(simt::kSyncWarp, mask, 0, 0, line); }
-inline unsigned __activemask() { return simt::live_lanes(); }
 inline void __syncthreads(SIMT_LINE) { simt::meet_block(false, line); }
-inline int __syncthreads_count(int vote, SIMT_LINE) { return simt::meet_block(vote, line); }
 inline int __syncthreads_or(int vote, SIMT_LINE) { return simt::meet_block(vote, line) != 0; }
-inline int __syncthreads_and(int vote, SIMT_LINE) { return simt::meet_block(!vote, line) == 0; }
 inline void __threadfence() { simt::fence(); }
 inline void __nanosleep(unsigned) { simt::pause(); }
-inline void __trap() { simt::fail("the kernel trapped"); }
 inline size_t __cvta_generic_to_shared(const void* address) { return simt::to_shared(address); }
-inline void* __cvta_shared_to_generic(size_t address) { return simt::from_shared(address, 1); }
 
 #define SIMT_ATOMIC(name, result)                                                                         \
   template <class T, class Value>                                                                         \
@@ -145,25 +125,6 @@ inline void* __cvta_shared_to_generic(size_t address) { return simt::from_shared
   }
 SIMT_ATOMIC(atomicAdd, old + value)
 SIMT_ATOMIC(atomicExch, value)
-SIMT_ATOMIC(atomicMax, old < value ? value : old)
-SIMT_ATOMIC(atomicOr, old | value)
-SIMT_ATOMIC(atomicInc, old >= value ? 0 : old + 1)
-
-#define SIMT_LOAD(name)                      \
-  template <class T>                         \
-  __forceinline__ T name(const T* address) { \
-    return *address;                         \
-  }
-#define SIMT_STORE(name)                           \
-  template <class T>                               \
-  __forceinline__ void name(T* address, T value) { \
-    *address = value;                              \
-  }
-SIMT_LOAD(__ldg)
-SIMT_LOAD(__ldcg)
-SIMT_LOAD(__ldcs)
-SIMT_STORE(__stcg)
-SIMT_STORE(__stcs)
 
 #define SIMT_UNARY(name)         \
   float name##f(float) noexcept; \
@@ -176,65 +137,27 @@ SIMT_UNARY(exp)
 SIMT_UNARY(exp2)
 SIMT_UNARY(expm1)
 SIMT_UNARY(log)
-SIMT_UNARY(log2)
 SIMT_UNARY(log1p)
 SIMT_UNARY(sqrt)
 SIMT_UNARY(sin)
 SIMT_UNARY(cos)
 SIMT_UNARY(tanh)
-SIMT_UNARY(erf)
 SIMT_UNARY(fabs)
 SIMT_UNARY(floor)
-SIMT_UNARY(ceil)
-SIMT_UNARY(trunc)
-SIMT_UNARY(rint)
-SIMT_UNARY(nearbyint)
-SIMT_UNARY(round)
 SIMT_BINARY(pow)
 SIMT_BINARY(fmod)
 SIMT_BINARY(fmax)
 SIMT_BINARY(fmin)
-SIMT_BINARY(copysign)
 SIMT_BINARY(atan2)
-SIMT_BINARY(hypot)
 float fmaf(float, float, float) noexcept;
-double fma(double, double, double) noexcept;
 }
 #define rsqrtf(x) (1 / sqrtf(x))
 #define rsqrt(x) (1 / sqrt(x))
-#define __expf(x) expf(x)
-#define __logf(x) logf(x)
-#define __log2f(x) log2f(x)
-#define __sinf(x) sinf(x)
-#define __cosf(x) cosf(x)
-#define __fmaf_rn fmaf
-#define __fma_rn fma
-#define __fsqrt_rn sqrtf
 #define SIMT_ROUNDED(name, sign)                                     \
   inline float __f##name##_rn(float x, float y) { return x sign y; } \
   inline double __d##name##_rn(double x, double y) { return x sign y; }
-SIMT_ROUNDED(add, +)
 SIMT_ROUNDED(sub, -)
 SIMT_ROUNDED(mul, *)
-SIMT_ROUNDED(div, /)
-inline float __frcp_rn(float x) { return 1 / x; }
-inline float __fdividef(float x, float y) { return x * simt::flush(1 / y); }
-template <class T>
-bool isnan(T x) {
-  return x != x;
-}
-template <class T>
-bool isinf(T x) {
-  return __builtin_isinf(x);
-}
-template <class T>
-bool isfinite(T x) {
-  return __builtin_isfinite(x);
-}
-template <class T>
-T abs(T x) {
-  return x <= 0 ? T(0) - x : x;
-}
 template <class A, class B>
 auto max(A a, B b) {
   return a < b || a != a ? b : a;
@@ -248,12 +171,6 @@ auto min(A a, B b) {
   inline To name(From value) { return __builtin_bit_cast(To, value); }
 SIMT_BITS(__float_as_uint, unsigned, float)
 SIMT_BITS(__uint_as_float, float, unsigned)
-SIMT_BITS(__float_as_int, int, float)
-SIMT_BITS(__int_as_float, float, int)
 SIMT_BITS(__double_as_longlong, long long, double)
 SIMT_BITS(__longlong_as_double, double, long long)
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }
-inline unsigned __umulhi(unsigned x, unsigned y) { return uint64_t(x) * y >> 32; }
-inline unsigned __byte_perm(unsigned x, unsigned y, unsigned s) { return simt::permute_bytes(x, y, s & 0x7777); }

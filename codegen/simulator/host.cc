@@ -21,7 +21,6 @@ constexpr size_t kDefaultShared = 48 << 10;
 
 struct Attributes {
   size_t dynamic_bytes = 0;
-  bool large_clusters = false;
   dim3 cluster;
   unsigned most_threads = 1024;
 };
@@ -64,8 +63,7 @@ const char* fault(const simt::Grid& grid, const Attributes& allowed) {
     return "the block is empty or too large";
   if (volume(grid.block_size) > allowed.most_threads) return "the block is larger than the kernel's launch bounds";
   if (volume(cluster) > 1 && grid.kernel.architecture < 90) return "clusters need sm_90 or later";
-  if (!volume(cluster) || volume(cluster) > (allowed.large_clusters ? 16 : 8))
-    return "the cluster is empty or too large";
+  if (!volume(cluster) || volume(cluster) > 8) return "the cluster is empty or too large";
   if (size.x % cluster.x || size.y % cluster.y || size.z % cluster.z) return "the grid is not whole clusters";
   if (grid.dynamic_bytes > (allowed.dynamic_bytes ?: kDefaultShared) || allowed.dynamic_bytes > grid.shared_limit)
     return "too much dynamic shared memory";
@@ -78,10 +76,6 @@ cudaError_t simt::launch(const cudaLaunchConfig_t& config, const Kernel& kernel)
   const Attributes& allowed = attributes(kernel.address);
   Grid wanted{kernel, config.gridDim, config.blockDim, allowed.cluster, config.dynamicSmemBytes};
   wanted.shared_limit = allowed.dynamic_bytes ? shared_limit(kernel.architecture) : kDefaultShared;
-  for (unsigned at = 0; at < config.numAttrs; ++at) {
-    auto [x, y, z] = config.attrs[at].val.clusterDim;
-    wanted.cluster_size = {x, y, z};
-  }
   if (const char* problem = fault(wanted, allowed)) {
     fprintf(stderr, "invalid launch: %s\n", problem);
     return cudaErrorInvalidConfiguration;
@@ -100,9 +94,8 @@ bool simt::declare_kernel(const void* kernel, dim3 cluster, unsigned most_thread
   return true;
 }
 
-cudaError_t simt::set_attribute(const void* kernel, cudaFuncAttribute attribute, int value) {
-  if (attribute == cudaFuncAttributeMaxDynamicSharedMemorySize) attributes(kernel).dynamic_bytes = value;
-  else attributes(kernel).large_clusters = value;
+cudaError_t simt::allow_shared(const void* kernel, int bytes) {
+  attributes(kernel).dynamic_bytes = bytes;
   return cudaSuccess;
 }
 

@@ -14,13 +14,6 @@ struct Block;
 struct Cluster;
 struct Warp;
 
-struct Copy {
-  void* to;
-  char data[16];
-  size_t bytes;
-  unsigned group;
-};
-
 struct Thread {
   Position position;
   Fiber* fiber;
@@ -33,8 +26,6 @@ struct Thread {
   uint64_t value, result;
   unsigned arrivals, waits;  // At the cluster's barrier.
   bool waits_for_cluster;
-  std::vector<Copy> copies;
-  unsigned committed;
   races::Thread history;
 };
 

@@ -1,4 +1,4 @@
-"""Gives PTX instructions their meaning in C++, by opcode, so that any inline `asm` of the known kinds runs."""
+"""Gives PTX instructions their meaning in C++, by opcode, so that the kernels' inline `asm` runs."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -15,29 +15,12 @@ _HALVES = {"f16": "Half", "bf16": "Brain"}
 _ORDERS = {"relaxed": "kRelaxed", "acquire": "kAcquire", "release": "kRelease", "acq_rel": "kAcquireRelease"}
 _FORMULAS = {
     "ex2": "__builtin_exp2({0})",
-    "lg2": "__builtin_log2({0})",
     "rcp": "1 / {0}",
-    "rsqrt": "1 / __builtin_sqrt({0})",
-    "sqrt": "__builtin_sqrt({0})",
-    "tanh": "__builtin_tanh({0})",
-    "sin": "__builtin_sin({0})",
-    "cos": "__builtin_cos({0})",
-    "add": "{0} + {1}",
-    "sub": "{0} - {1}",
-    "mul": "{0} * {1}",
     "div": "{0} / {1}",
     "max": "::max({0}, {1})",
     "min": "::min({0}, {1})",
-    "prmt": "simt::permute_bytes({0}, {1}, {2})",
 }
-_ARITHMETIC_MODIFIERS = {"approx", "full", "ftz", "rn", "NaN", "lo", *_TYPES} - {"f16", "bf16", "f16x2", "bf16x2"}
-_UPDATES = {"add": "old + value", "exch": "value", "max": "::max(old, value)", "or": "old | value"}
-_SPECIAL_REGISTERS = {
-    "%laneid": "simt::lane()",
-    "%cluster_ctarank": "simt::position.rank",
-    "%cluster_ctaid.x": "blockIdx.x % simt::position.cluster_size.x",
-    "%cluster_nctaid.x": "simt::position.cluster_size.x",
-}
+_ARITHMETIC_MODIFIERS = {"approx", "full", "ftz", "rn", "NaN", *_TYPES} - {"f16", "bf16", "f16x2", "bf16x2"}
 
 
 class _Unknown(Exception):
@@ -74,10 +57,10 @@ class _Instruction:
             return f"simt::bits<{c_type}>({self.registers[int(operand[1:])]})"
         if re.fullmatch(r"0[fd][0-9A-F]+", operand, re.IGNORECASE):
             return f"simt::bits<{c_type}>(0x{operand[2:]}ull)"
-        return f"({c_type})({_SPECIAL_REGISTERS[operand] if operand.startswith('%') else operand})"
+        return f"({c_type})({int(operand, 0)})"
 
     def write(self, operand: str, c_type: str, value: str) -> str:
-        return "" if operand == "_" else f"simt::put({self.registers[int(operand[1:])]}, ({c_type})({value}));"
+        return f"simt::put({self.registers[int(operand[1:])]}, ({c_type})({value}));"
 
     def address(self, operand: str, size: str, shared: bool) -> str:
         base, _, offset = (part.strip() for part in operand.strip("[]").partition("+"))
@@ -112,14 +95,6 @@ def _store(instruction: _Instruction) -> str:
     return instruction.pointer(instruction.operands[0], len(values)) + "".join(writes)
 
 
-def _atomic(instruction: _Instruction) -> str:
-    target, address, value = instruction.operands if instruction.name == "atom" else ("_", *instruction.operands)
-    (formula,) = (_UPDATES[modifier] for modifier in instruction.modifiers if modifier in _UPDATES)
-    change = f"[value = {instruction.read(value, instruction.c_type)}](auto old) {{ return {formula}; }}"
-    update = f"auto simt_old = simt::atomic_update(simt_at, {instruction.order or 'simt::kRelaxed'}, {change});"
-    return instruction.pointer(address) + update + instruction.write(target, instruction.c_type, "simt_old")
-
-
 def _convert(instruction: _Instruction) -> str:
     (wanted, given), (target, *sources) = instruction.types, instruction.operands
     if set(instruction.modifiers) - {"rn", wanted, given} or not all("f" in name for name in (wanted, given)):
@@ -133,20 +108,8 @@ def _convert(instruction: _Instruction) -> str:
 
 
 def _move(instruction: _Instruction) -> str:
-    (targets, sources), whole = map(_elements, instruction.operands), instruction.c_type
-    if len(targets) == len(sources) == 1:
-        return instruction.write(targets[0], whole, instruction.read(sources[0], whole))
-    width = int(instruction.types[0][1:]) // max(len(targets), len(sources))
-    part = _TYPES[f"b{width}"]
-    packed = " | ".join(
-        f"uint64_t({instruction.read(source, part if len(sources) > 1 else whole)}) << {at * width}"
-        for at, source in enumerate(sources)
-    )
-    writes = (
-        instruction.write(target, part if len(targets) > 1 else whole, f"simt_all >> {at * width}")
-        for at, target in enumerate(targets)
-    )
-    return f"uint64_t simt_all = {packed};{''.join(writes)}"
+    target, source = instruction.operands
+    return instruction.write(target, instruction.c_type, instruction.read(source, instruction.c_type))
 
 
 def _arithmetic(instruction: _Instruction) -> str:
@@ -178,39 +141,21 @@ def _barrier(instruction: _Instruction) -> str:
     return steps[instruction.modifiers[:2]]
 
 
-def _copy(instruction: _Instruction) -> str:
-    step, operands = instruction.modifiers[1], instruction.operands
-    if step in ("ca", "cg"):
-        size = instruction.read(operands[2], "uint32_t")
-        partial = len(operands) > 3 + ("L2::cache_hint" in instruction.modifiers)
-        to, source = instruction.address(operands[0], size, True), instruction.address(operands[1], size, False)
-        filled = instruction.read(operands[3], "uint32_t") if partial else size
-        return f"simt::start_copy({to}, {source}, {size}, {filled});"
-    if step == "wait_group":
-        return f"simt::wait_for_copies({instruction.read(operands[0], 'uint32_t')});"
-    return "simt::commit_copies();" + {"commit_group": "", "wait_all": "simt::wait_for_copies(0);"}[step]
-
-
 _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
     **dict.fromkeys(_FORMULAS, _arithmetic),
-    **dict.fromkeys(("atom", "red"), _atomic),
-    **dict.fromkeys(("fence", "membar"), lambda _: "simt::fence();"),
     "ld": _load,
     "st": _store,
     "cvt": _convert,
     "mov": _move,
     "mapa": _map_to_block,
     "barrier": _barrier,
-    "cp": _copy,
-    "nanosleep": lambda _: "simt::pause();",
-    "prefetch": lambda _: "",
 }
 
 
 def meaning(template: str, registers: Sequence[str]) -> str:
     """C++ statements, on one line, for the text of an `asm` statement and the expressions of its operands."""
     statements = []
-    for text in filter(None, map(str.strip, template.replace("%%", "%").split(";"))):
+    for text in filter(None, map(str.strip, template.split(";"))):
         opcode, *rest = text.split(maxsplit=1)
         name, *modifiers = opcode.split(".")
         operands = tuple(found.strip() for found in re.findall(r"\s*(\{.*?\}|[^,]+)", "".join(rest)))

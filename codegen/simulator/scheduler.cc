@@ -96,7 +96,7 @@ void start_cluster(size_t slot, uint64_t number) {
     dim3 inner = unravel(rank, size);
     dim3 block(at.x * size.x + inner.x, at.y * size.y + inner.y, at.z * size.z + inner.z);
     cluster.blocks[rank].cluster = &cluster;
-    start_block(cluster.blocks[rank], slot * volume(size) + rank, {{}, block, grid.block_size, grid.size, size, rank});
+    start_block(cluster.blocks[rank], slot * volume(size) + rank, {{}, block, grid.block_size, grid.size});
   }
 }
 
@@ -193,7 +193,7 @@ races::Thread* races::running() { return current ? &current->history : nullptr; 
 
 static void name_thread() {
   if (!current) return;
-  auto [thread, block, block_size, grid_size, cluster_size, rank] = current->position;
+  auto [thread, block, block_size, grid_size] = current->position;
   fprintf(stderr, "in thread (%u, %u, %u) of block (%u, %u, %u)\n", thread.x, thread.y, thread.z, block.x, block.y,
           block.z);
 }

@@ -1,4 +1,4 @@
-// Warp operations, barriers, shared memory, atomics and asynchronous copies.
+// Warp operations, barriers, shared memory, atomics and half precision.
 #include <math.h>
 #include <string.h>
 
@@ -58,10 +58,6 @@ void prepare(Block& block, const Variable& variable) {
 
 size_t shared_end() { return grid.variables.empty() ? 0 : grid.variables.back().offset + grid.variables.back().bytes; }
 
-void watch(const void* address, size_t bytes, bool writes, const void* code) {
-  if (races::watching) races::access(current->history, address, bytes, writes, code);
-}
-
 // Rounds to the nearest value with this many bits of exponent and of fraction, and gives its 16 bits.
 uint16_t narrow(double value, int exponent_bits, int fraction_bits) {
   int bias = (1 << (exponent_bits - 1)) - 1, infinity = (2 * bias + 1) << fraction_bits;
@@ -88,12 +84,10 @@ uint64_t meet_warp(WarpOperation operation, unsigned mask, uint64_t value, unsig
 uint64_t shuffle(Shuffle kind, unsigned mask, uint64_t value, unsigned argument, unsigned width, int line) {
   if (width - 1 > 31 || width & (width - 1)) fail("the shuffle at line %d has width %u", line, width);
   int lane = current->lane, first = lane & ~(width - 1), last = first + width - 1, by = argument % 32;
-  int source = kind == kIndex ? first + by % width : kind == kUp ? lane - by : kind == kDown ? lane + by : lane ^ by;
+  int source = kind == kIndex ? first + by % width : kind == kUp ? lane - by : lane ^ by;
   bool valid = kind == kUp ? source >= first : source <= last;
   return meet_warp(kShuffle, mask, value, valid ? source : lane, line);
 }
-
-unsigned live_lanes() { return current->warp->live; }
 
 unsigned meet_block(bool vote, int line) {
   Thread& thread = *current;
@@ -217,30 +211,6 @@ void fence() {
   if (races::watching) races::fence(current->history);
 }
 
-// The destination holds poison until the copy is waited for.
-void start_copy(void* to, const void* from, size_t bytes, size_t source_bytes) {
-  if (source_bytes > bytes || (uintptr_t(to) | uintptr_t(from)) % bytes)
-    fail("misaligned or oversized cp.async of %zu bytes, %zu of them read", bytes, source_bytes);
-  Copy copy{to, {}, bytes, current->committed};
-  watch(from, source_bytes, false, __builtin_return_address(0));
-  watch(to, bytes, true, __builtin_return_address(0));
-  memmove(copy.data, from, source_bytes);
-  memset(to, kPoison, bytes);
-  current->copies.push_back(copy);
-}
-
-void commit_copies() { ++current->committed; }
-
-void wait_for_copies(unsigned groups_left) {
-  auto& copies = current->copies;
-  auto copy = copies.begin();
-  for (; copy != copies.end() && copy->group + groups_left < current->committed; ++copy) {
-    watch(copy->to, copy->bytes, true, __builtin_return_address(0));
-    memmove(copy->to, copy->data, copy->bytes);
-  }
-  copies.erase(copies.begin(), copy);
-}
-
 uint16_t to_half(double value) { return narrow(value, 5, 10); }
 uint16_t to_brain(double value) { return narrow(value, 8, 7); }
 float widen(Brain value) { return __builtin_bit_cast(float, uint32_t(value.bits) << 16); }
@@ -250,15 +220,6 @@ float widen(Half value) {
   float size = exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
   if (exponent == 31) size = fraction ? NAN : INFINITY;
   return value.bits >> 15 ? -size : size;
-}
-
-uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
-  uint32_t result = 0;
-  for (unsigned at = 0; at < 4; ++at, selector >>= 4) {
-    uint8_t byte = (uint64_t(high) << 32 | low) >> (selector & 7) * 8;
-    result |= uint32_t(selector & 8 ? (byte >> 7) * 0xFF : byte) << at * 8;
-  }
-  return result;
 }
 
 }  // namespace simt

@@ -5,8 +5,7 @@
 namespace simt {
 
 struct Position {
-  dim3 thread, block, block_size, grid_size, cluster_size;
-  unsigned rank;  // Of the block in its cluster.
+  dim3 thread, block, block_size, grid_size;
 };
 extern Position position;  // Of the running thread.
 
@@ -16,9 +15,8 @@ bool declare_kernel(const void* kernel, dim3 cluster, unsigned most_threads = 10
 
 enum WarpOperation { kShuffle, kBallot, kSyncWarp };
 uint64_t meet_warp(WarpOperation operation, unsigned mask, uint64_t value, unsigned source, int line);
-enum Shuffle { kIndex, kUp, kDown, kButterfly };
+enum Shuffle { kIndex, kUp, kButterfly };
 uint64_t shuffle(Shuffle kind, unsigned mask, uint64_t value, unsigned argument, unsigned width, int line);
-unsigned live_lanes();
 unsigned meet_block(bool vote, int line);  // Gives the number of true votes.
 void arrive_at_cluster(bool releases);
 void wait_for_cluster();
@@ -37,10 +35,6 @@ void copy_unwatched(void* to, const void* from, size_t bytes);
 void fence();
 void pause();
 
-void start_copy(void* to, const void* from, size_t bytes, size_t source_bytes);
-void commit_copies();
-void wait_for_copies(unsigned groups_left);
-
 struct Half {
   uint16_t bits;
 };
@@ -51,6 +45,5 @@ float widen(Half value);
 float widen(Brain value);
 uint16_t to_half(double value);
 uint16_t to_brain(double value);
-uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector);
 
 }  // namespace simt

@@ -78,18 +78,13 @@ __global__ void __cluster_dims__(4, 1, 1) rotate(const int* in, int* out, int fa
   if (fault != kSecond) cluster_sync();
 }
 
-// Copies four numbers a thread: asynchronously into shared memory, and from there as a vector.
-__global__ void stage(const int* in, int* out, int fault) {
-  __shared__ __align__(16) int tile[64];
+// Copies four numbers a thread, as a vector.
+__global__ void vectors(const int* in, int* out, int fault) {
   int at = blockIdx.x * 64 + threadIdx.x * 4;
   if (threadIdx.x >= 16) return;
-  unsigned to = __cvta_generic_to_shared(tile + threadIdx.x * 4);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(in + at + (fault == kSecond)), "r"(12));
-  asm volatile("cp.async.commit_group;");
-  if (fault != kFirst) asm volatile("cp.async.wait_group %0;" ::"n"(0) : "memory");
-  int4 four = *(int4*)(tile + threadIdx.x * 4);
-  if (fault == kFourth) asm("ld.global.nc.v2.s32 {%0, %1}, [%2+4];" : "=r"(four.x), "=r"(four.y) : "l"(in));
-  *(int4*)(out + at + (fault == kThird)) = four;
+  uint4 four = *(const uint4*)(in + at + (fault == kFirst));
+  if (fault == kThird) asm("ld.global.nc.v2.s32 {%0, %1}, [%2+4];" : "=r"(four.x), "=r"(four.y) : "l"(in));
+  *(uint4*)(out + at + (fault == kSecond)) = four;
 }
 
 // Records the order in which threads reach one point.
@@ -101,7 +96,7 @@ __global__ void order(const int*, int* out, int) {
 int main(int count, char** words) {
   struct { const char* name; void (*kernel)(const int*, int*, int); } kernels[] = {
       {"reverse", reverse}, {"shuffle", shuffle}, {"neighbours", neighbours}, {"chain", chain},
-      {"rotate", rotate},   {"stage", stage},     {"order", order}};
+      {"rotate", rotate},   {"vectors", vectors}, {"order", order}};
   unsigned fault = 0, blocks = 8, threads = 64, shared = 256;
   if (count > 2) sscanf(words[2], "%u,%u,%u,%u", &fault, &blocks, &threads, &shared);
   int numbers[512], *in, *out;

@@ -29,7 +29,7 @@ def test_right_kernels_give_right_numbers_and_no_report(sanitize, seed):
         "shuffle": NUMBERS.reshape(-1, 8).cumsum(1).ravel() + 1000 * (NUMBERS ^ 1) + 8_000_000,
         "neighbours": NUMBERS ^ 1,
         "rotate": np.roll(NUMBERS.reshape(2, 4, 64), -1, axis=1),
-        "stage": NUMBERS * (NUMBERS % 4 < 3),
+        "vectors": NUMBERS,
     }
     for kernel, numbers in expected.items():
         np.testing.assert_array_equal(run(kernel, 0, sanitize, seed), numbers.ravel(), kernel)
@@ -72,9 +72,9 @@ def test_an_off_by_one_is_caught_at_its_line(fault, line):
         ("chain", 1, "deadlock: threads poll"),
         ("rotate", 1, "before a cluster barrier"),
         ("rotate", 2, "exits with no cluster barrier|has exited"),
-        ("stage", 2, "misaligned"),
-        ("stage", 3, "misaligned access of 16 bytes"),
-        ("stage", 4, "misaligned access of 8 bytes"),
+        ("vectors", 1, "misaligned access of 16 bytes"),
+        ("vectors", 2, "misaligned access of 16 bytes"),
+        ("vectors", 3, "misaligned access of 8 bytes"),
         ("shuffle", "0,0", "grid is empty"),
         ("shuffle", "0,1,1025", "block is empty or too large"),
         ("reverse", "0,1,128", "launch bounds"),
@@ -93,9 +93,8 @@ def test_clusters_need_hopper():
         run("rotate", arch="sm_80")
 
 
-@pytest.mark.parametrize(("kernel", "fault"), [("neighbours", 2), ("stage", 1)])
-def test_shared_memory_that_nothing_has_filled_yet_is_poison(kernel, fault):
-    assert (run(kernel, fault) == -1).all()
+def test_shared_memory_that_nothing_has_filled_yet_is_poison():
+    assert (run("neighbours", 2) == -1).all()
 
 
 def test_the_seed_fixes_the_order_of_blocks_and_threads():

@@ -18,9 +18,6 @@ STATEMENTS = {
     "exp2": 'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x)); word = __float_as_uint(x);',
     "max_nan": 'asm("max.NaN.f32 %0, %1, 0f3F800000;" : "=f"(x) : "f"(x)); word = __float_as_uint(x);',
     "max": 'asm("max.f32 %0, %1, 0f3F800000;" : "=f"(x) : "f"(x)); word = __float_as_uint(x);',
-    "swap": 'unsigned short a, b; asm("mov.b32 {%0, %1}, %2;" : "=h"(a), "=h"(b) : "r"(word));'
-    'asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(b), "h"(a));',
-    "reverse": 'asm("prmt.b32 %0, %1, 0, 0x0123;" : "=r"(word) : "r"(word));',
     "signed_byte": 'asm volatile("ld.global.nc.L1::no_allocate.s8 %0, [%1+1];" : "=r"(word) : "l"(words + at));',
 }
 FLOATS = np.concatenate(
@@ -74,18 +71,17 @@ def test_max_keeps_a_nan_only_when_asked(apply):
     np.testing.assert_array_equal(apply("max", FLOATS).view("f4"), np.where(FLOATS > 1, FLOATS, 1))
 
 
-def test_bytes_move_and_extend(apply):
-    word = np.uint32([0x1122F344])
-    assert [apply(name, word)[0] for name in ("swap", "reverse", "signed_byte")] == [0xF3441122, 0x44F32211, 0xFFFFFFF3]
+def test_a_signed_byte_extends(apply):
+    assert apply("signed_byte", np.uint32([0x1122F344]))[0] == 0xFFFFFFF3
 
 
-@pytest.mark.parametrize("instruction", ["wgmma.fence.sync.aligned", "cvt.rz.f16.f32 %0, %1", "add.sat.s32 %0, %1, 1"])
+@pytest.mark.parametrize("instruction", ["wgmma.fence.sync.aligned", "cvt.rz.f16.f32 %0, %1", "div.rz.f32 %0, %1, %1"])
 def test_an_unknown_instruction_is_refused_and_not_guessed(instruction):
     with pytest.raises(sf.ToolchainError, match="does not know the PTX instruction"):
         translate(f'asm("{instruction};" : "=r"(a) : "r"(b));')
 
 
 def test_comments_are_not_code_and_lines_keep_their_numbers():
-    source = '// asm("bad;");\n/* __shared__ int a[2];\n*/ asm("membar.gl;"\n ::: "memory");\nconst char* s = "//";'
+    source = '// asm("bad;");\n/* __shared__ int a[2];\n*/ asm("barrier.cluster.wait;"\n ::: "memory");\nconst char* s = "//";'
     lines = translate(source).splitlines()
-    assert "fence" in lines[2] and lines[4] == 'const char* s = "//";' and "shared" not in "".join(lines)
+    assert "wait_for_cluster" in lines[2] and lines[4] == 'const char* s = "//";' and "shared" not in "".join(lines)
