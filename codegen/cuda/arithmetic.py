@@ -34,6 +34,8 @@ class CudaArithmetic(Arithmetic):
 
     def wrapping(self, node: str, a: Value, b: Value) -> Value:
         unsigned = "uint64" if dtypes.itemsize(a.dtype) == 8 else "uint32"
+        if a.known is not None and b.known is not None:  # The builder would fold two constants without wrapping.
+            a = self.builder.variable(a).value
         return self.builder.binary(node, a.to(unsigned), b.to(unsigned)).to(a.dtype)
 
     def product(self, a: Value, b: Value) -> Value:

@@ -71,7 +71,8 @@ def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Ext
     if launch.redo:
         _redo(grid, with_group_sums(launch.careful()), windows, suspect)
     parameters = block.parameters
-    declarations = (f"    {p.c_type}{' __restrict__' * p.c_type.endswith('*')} {p.name}" for p, _ in parameters)
+    # Only inputs are restricted: the compiler may move an access through such a pointer across a barrier.
+    declarations = (f"    {p.c_type}{' __restrict__' * p.c_type.startswith('const')} {p.name}" for p, _ in parameters)
     cluster = f" __cluster_dims__({tiling.cluster}, 1, 1)" if tiling.cluster > 1 else ""
     bounds = f"{tiling.threads}, {tiling.resident}" if tiling.resident else tiling.threads
     source = "".join(
