@@ -1,5 +1,6 @@
 """What each subcommand of `scanfold` does."""
 
+import shlex
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -73,8 +74,8 @@ def bundle(options: Namespace) -> Answer:
     size, results = path.stat().st_size, results_name(path)
     lines = [
         f"Wrote {path}: {count} candidates, {spell_bytes(size)}.",
-        f"On the GPU host, until it says that it is done:  python3 {path.name}",
-        f"Then here:  scanfold import {results}",
+        f"On the GPU host, until it says that it is done:  python3 {shlex.quote(path.name)}",
+        f"Then here:  scanfold import {shlex.quote(results)}",
     ]
     return Answer("\n".join(lines), {"bundle": str(path), "candidates": count, "bytes": size, "results": results})
 
