@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from scanfold.calls import Caller
 from scanfold.dsl.errors import definition_line, spec_error
+from scanfold.proving import open_conditions
 from scanfold.runtime.arrays import is_tensor
 from scanfold.runtime.dispatch import Dispatcher
 from scanfold.runtime.specs import Spec
@@ -136,7 +137,8 @@ def kernel(
         if not callable(function):
             raise spec_error("sf.kernel needs a signature", 'Write it as @sf.kernel("... n -> ... n").')
         name = getattr(function, "__name__", "kernel").replace("<lambda>", "kernel")
-        spec = Spec(name, function, signature, definition_line(function), tuple(constants), axis, updates)
+        fixed = (constants,) if isinstance(constants, str) else tuple(constants)
+        spec = Spec(name, function, signature, definition_line(function), fixed, axis, updates, vet=open_conditions)
         spec.validate()
         for parameter in spec.parameters.parameters.values():
             if is_tensor(parameter.default):

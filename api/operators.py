@@ -27,7 +27,7 @@ class Operator:
         return f"<scanfold operator {self.__name__}>"
 
     def __call__(self, left: Any, right: Any) -> Any:
-        """Merges two states in a kernel, with the guards that a scan's merges have."""
+        """Merges two states, of traced values or of numbers, with the guards that a scan's merges have."""
         return folds.merge_once(self.declaration, self._establish, left, right)
 
     def check(self, time_limit: float = TIME_LIMIT) -> Proof:
@@ -85,6 +85,6 @@ def operator(
     >>> affine.check().status
     'proved'
     """
-    if callable(identity):
+    if callable(identity) and not isinstance(identity, type):
         return Operator(declare(identity, None, fields, invariant), assume)
     return lambda function: Operator(declare(function, identity, fields, invariant), assume)

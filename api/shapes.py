@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.errors import ArgumentError, SpecError, blaming
+from scanfold.dsl.errors import ArgumentError, SpecError
 from scanfold.dsl.signatures import BATCH, Pattern, Signature
 from scanfold.runtime.arrays import Like, like
 from scanfold.runtime.binding import bind
@@ -52,7 +52,7 @@ def arguments(spec: Spec, shape: str, dtype: str = "", settings: str = "", optio
 
 def usual_axes(spec: Spec, values: Mapping[str, Any]) -> tuple[str, ...]:
     """Those of the signature before any shape is known. A signature that is a function may not have them."""
-    with suppress(SpecError), blaming(spec.name, spec.line):
+    with suppress(SpecError):
         return spec.signature_for({**values, **dict.fromkeys(spec.array_names)}).axes
     return ()
 
@@ -82,8 +82,7 @@ def _shapes(
         if len(found) != 1 or (name in spec.array_names and name not in usual)
     }
     likes = {name: like(found, named.get(name, default)) for name, found in whole.items()}
-    with blaming(f"the signature of {spec.name}", spec.line, "Give each array's shape, as in --shape x=4096x1024."):
-        signature = spec.signature_for(values | likes)
+    signature = spec.signature_for(values | likes, "Give each array's shape, as in --shape x=4096x1024.")
     sizes = {name: found[0] for name, found in numbers.items() if name not in whole}
     batch = [sizes.pop(name) for name in list(sizes) if name not in signature.axes and "..." in signature.axes]
     if unknown := [name for name in sizes if name not in signature.axes]:

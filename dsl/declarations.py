@@ -9,7 +9,7 @@ from scanfold.dsl.claims import Claim, Field
 from scanfold.dsl.errors import ArgumentError, Line, SpecError, blaming, definition_line, spec_error
 from scanfold.dsl.ir import Const, Index, Input, Node, Number, Size, operands, walk
 from scanfold.dsl.reference import function_of
-from scanfold.dsl.values import Scope, Value, as_value, common_type, current_scope, default_dtype, tracing
+from scanfold.dsl.values import Scope, Value, as_value, common_type, current_scope, default_dtype, holding, tracing
 
 MAX_FIELDS = 64
 FieldType = tuple[str, bool]  # A dtype, and whether it is weak.
@@ -41,6 +41,9 @@ class Declaration:
     def types_for(self, *states: Sequence[Value]) -> tuple[FieldType, ...]:
         """The narrowest field types that hold these states and that the merge keeps."""
         types = [_first_type(declared, [state[at] for state in states]) for at, declared in enumerate(self.declared)]
+        for at, (dtype, weak) in enumerate(types):
+            if self.declared[at] not in dtypes.INTEGERS:
+                types[at] = holding(dtype, [state[at] for state in (*states, self.identity) if state]), weak
         while True:
             pairs = zip(variables("left", types), self.trace(types), strict=True)
             wider = [_settle(*common_type(pair)) for pair in pairs]
@@ -82,8 +85,7 @@ class Declaration:
         numbers: list[Number] = []
         for value, (dtype, _) in zip(self.identity, types, strict=True):
             parts = (value.real, value.imag) if dtypes.kind(dtype) == "complex" else (value.real,)
-            for node in flatten(parts):
-                numbers.append(node.value if isinstance(node, Const) else function_of([node], [])()[0].item())
+            numbers += map(number_of, flatten(parts))
         return tuple(numbers)
 
     def claim(self, types: Sequence[FieldType] | None = None) -> Claim:
@@ -159,6 +161,11 @@ def regroup(nodes: Sequence[Node], types: Sequence[FieldType]) -> list[Value]:
 
 def flatten(values: Sequence[Value]) -> tuple[Node, ...]:
     return tuple(node for value in values for node in value.nodes)
+
+
+def number_of(node: Node) -> Number:
+    """The value of a node that is made of constants alone."""
+    return node.value if isinstance(node, Const) else function_of([node], [])()[0].item()
 
 
 def convert(values: Sequence[Value], types: Sequence[FieldType]) -> tuple[Node, ...]:

@@ -20,7 +20,7 @@ DTYPES = ("bool", *INTEGERS, *HALVES, "float32", "float64", "complex64", "comple
 def name_of(dtype: Hashable) -> str:
     """The name of a NumPy or torch dtype, a Python number type, or a string."""
     name = str(dtype).strip().removeprefix("torch.")
-    if name not in DTYPES:
+    if name not in DTYPES and dtype is not None:  # NumPy takes None for float64.
         try:
             name = np.dtype(dtype).name  # type: ignore[call-overload]
         except (TypeError, ValueError):

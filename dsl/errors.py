@@ -1,6 +1,7 @@
 """The errors that users see, and the means to point them at the user's own line."""
 
 import linecache
+import re
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -47,7 +48,9 @@ class Line:
 def _first_user_line(frames: Iterable[tuple[FrameType, int]]) -> Line | None:
     for frame, number in frames:
         package = frame.f_globals.get("__name__", "").split(".")
-        if package[0] not in ("scanfold", "contextlib", "functools", "numpy", "torch") or package[1:2] == ["ops"]:
+        if package[0] not in ("scanfold", "contextlib", "functools", "inspect", "numpy", "torch") or package[1:2] == [
+            "ops"
+        ]:
             return Line(frame.f_code.co_filename, number)
     return None
 
@@ -76,6 +79,8 @@ def blaming(name: str, definition: Line | None, fix: str = "") -> Iterator[None]
         advice = fix if isinstance(error, ValueError | TypeError | IndexError | AttributeError) else ""
         if isinstance(error, AttributeError) and type(error.obj).__module__ == "scanfold.dsl.values":
             advice = "A traced value has no methods. Use functions: sf.exp(x), sf.sum(x, over=...), sf.size(axis)."
+        elif isinstance(error, TypeError) and re.search(r"\bValue\b", str(error)):
+            advice = "A traced value stands for one element. Use scanfold's functions, such as sf.sum and sf.size."
         raise spec_error(f"`{name}` raised {type(error).__name__}: {error}", advice, line) from error
 
 

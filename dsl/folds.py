@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from scanfold.dsl import merges
+from scanfold.dsl import dtypes, merges
 from scanfold.dsl.claims import Claim
-from scanfold.dsl.declarations import Declaration, FieldType, convert, flatten, regroup, variables
+from scanfold.dsl.declarations import Declaration, FieldType, convert, flatten, number_of, regroup, variables
 from scanfold.dsl.errors import ArgumentError, spec_error
 from scanfold.dsl.functions import Axes, cast, resolve_axes, resolve_axis
 from scanfold.dsl.ir import Fold, Leader, Merge, Node, const, is_map, walk, where
-from scanfold.dsl.values import as_value, current_scope
+from scanfold.dsl.values import Value, as_value, current_scope, is_tracing
 
 
 class Facts(Protocol):
@@ -68,12 +68,20 @@ def _set_up(operator: Declaration, establish: Establish, elements: object, initi
     return _Setup(merge, types, nodes[0], start, operator.identity is not None or initial is not None)
 
 
+def _state(operator: Declaration, setup: _Setup, nodes: Sequence[Node]) -> Any:
+    """A count grows along the axis, so unlike the Python integers that it came from, it keeps its own type."""
+    types = [(dtype, weak and dtypes.kind(dtype) != "int") for dtype, weak in setup.types]
+    return operator.pack(regroup(nodes, types))
+
+
 def _check_ends(operator: Declaration, setup: _Setup, axes: Sequence[str]) -> None:
+    scope = current_scope()
     for axis in axes:
+        name = "..." if axis in scope.batch else axis
         if any(axis in node.axes for node in setup.initial):
-            raise spec_error(f"`initial` varies along `{axis}`", "It is the one state before that axis starts.")
-        if axis in current_scope().empty and not setup.anchored:
-            raise ArgumentError(f"the axis `{axis}` is empty, and `{operator.name}` has no identity to give for it")
+            raise spec_error(f"`initial` varies along `{name}`", "It is the one state before that axis starts.")
+        if axis in scope.empty and not setup.anchored:
+            raise ArgumentError(f"the axis `{name}` is empty, and `{operator.name}` has no identity to give for it")
 
 
 def reduce(operator: Declaration, establish: Establish, elements: object, over: Axes, initial: object) -> Any:
@@ -81,12 +89,12 @@ def reduce(operator: Declaration, establish: Establish, elements: object, over: 
     axes = resolve_axes(over)
     setup = _set_up(operator, establish, elements, initial)
     _check_ends(operator, setup, axes)
-    state = setup.elements
+    state, scope = setup.elements, current_scope()
+    scope.orders_batch |= not setup.merge.commutative and any(axis in scope.batch for axis in axes)
     for axis in reversed(axes):
-        state = Fold(setup.merge, axis, state, setup.initial if axis == axes[0] else setup.merge.identity).states(
-            "final"
-        )
-    return operator.pack(regroup(state, setup.types))
+        start = setup.initial if axis == axes[0] else setup.merge.identity
+        state = Fold(setup.merge, axis, state, start).states("final")
+    return _state(operator, setup, state)
 
 
 def scan(
@@ -116,10 +124,17 @@ def scan(
         if exclusive:
             pairs = zip(fold.merge.identity, fold.states("before"), strict=True)
             states = tuple(where(flag, fresh, before) for fresh, before in pairs)
-    scanned, final = (operator.pack(regroup(nodes, setup.types)) for nodes in (states, fold.states("final")))
+    scanned, final = (_state(operator, setup, nodes) for nodes in (states, fold.states("final")))
     return (scanned, final) if return_final else scanned
 
 
 def merge_once(operator: Declaration, establish: Establish, left: object, right: object) -> Any:
+    """Outside a kernel, the states and the result are Python numbers."""
     setup = _set_up(operator, establish, right, left)
-    return operator.pack(regroup(setup.merge(setup.initial, setup.elements), setup.types))
+    merged = regroup(setup.merge(setup.initial, setup.elements), setup.types)
+    return operator.pack(merged if is_tracing() else [_number(value) for value in merged])
+
+
+def _number(value: Value) -> Any:
+    parts = [number_of(node) for node in value.nodes]
+    return complex(*parts) if value.kind == "complex" else parts[0]

@@ -86,9 +86,11 @@ def cast(x: Operable, dtype: Hashable, *, rounding: bool = True) -> Value:
     in float32 until it is stored.
     """
     try:
-        name = default_dtype(dtypes.kind(dtypes.name_of(dtype))) if dtype in (float, complex) else dtypes.name_of(dtype)
+        name = dtypes.name_of(dtype)
     except ArgumentError as error:
         raise spec_error(str(error)) from None
+    if dtype is float or dtype is complex:  # Not `==`, by which NumPy's float64 is `float` too.
+        name = default_dtype(dtypes.kind(name))
     value = as_value(x)
     if name == "bool":
         return value if value.dtype == "bool" else operate("ne", value, 0)

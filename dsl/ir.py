@@ -297,6 +297,7 @@ class Program:
 
     `conditions` are the invariants that the data must meet, each with the name of its operator.
     `proofs` has the name of each declared operator, the status of its proof, and whether it is commutative.
+    `orders_batch` says that the results depend on the order in which the batch axes are taken.
     """
 
     name: str
@@ -304,6 +305,7 @@ class Program:
     stores: tuple[Store, ...]
     conditions: tuple[tuple[str, Node], ...] = ()
     proofs: tuple[tuple[str, str, bool], ...] = ()
+    orders_batch: bool = False
 
     @cached_property
     def digest(self) -> str:
@@ -319,9 +321,9 @@ def operands(side: str, types: Sequence[str]) -> tuple[Node, ...]:
 
 
 def const(value: Number, dtype: str) -> Const:
-    """A constant of a real dtype. In an integer type, infinities become its limits and other values wrap."""
+    """A constant of a real dtype. In an integer or flag, infinities become the limits; other integers wrap."""
     if dtypes.kind(dtype) != "int":
-        return Const(bool(value) if dtype == "bool" else float(value), dtype)
+        return Const(bool(value) and value != -math.inf if dtype == "bool" else float(value), dtype)
     low, high = dtypes.limits(dtype)
     if isinstance(value, float) and not math.isfinite(value):
         return Const(high if value > 0 else low, dtype)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.errors import Line, blaming, spec_error
-from scanfold.dsl.ir import Array, Fold, Input, Node, Part, Program, State, Store, const, rewrite
+from scanfold.dsl.ir import Array, Fold, Input, Node, Part, Program, State, Store, const, rewrite, walk
 from scanfold.dsl.values import Scope, Value, as_value, tracing
 
 
@@ -57,7 +57,11 @@ def trace(name: str, line: Line | None, body: Callable[[Mapping[str, Value]], ob
                 raise spec_error(problem, "Reduce over that axis, or add it to the result in the signature.", line)
             arrays.append(Array(result_name(position), value.dtype, layout.axes, layout.unit, "result"))
             stores += [Store(arrays[-1], *pair) for pair in zip(value.nodes, parts(value.dtype), strict=True)]
-    program = Program(name, tuple(arrays), tuple(stores), tuple(scope.conditions), tuple(dict.fromkeys(scope.proofs)))
+    if any(isinstance(node, Input) and node.array not in arrays for node in walk(store.value for store in stores)):
+        fix = "Do not keep traced values in a global or a cache; pass the array as an argument."
+        raise spec_error(f"`{name}` uses a traced value from another kernel or call", fix, line)
+    proofs = tuple(dict.fromkeys(scope.proofs))
+    program = Program(name, tuple(arrays), tuple(stores), tuple(scope.conditions), proofs, scope.orders_batch)
     return _without_empty_axes(program, scope.empty)
 
 

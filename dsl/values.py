@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import numpy as np
 
 from scanfold.dsl import complexes, dtypes
 from scanfold.dsl.errors import spec_error, user_line
-from scanfold.dsl.ir import Const, Node, apply, cast, const
+from scanfold.dsl.ir import Const, Input, Node, apply, cast, const
 
 MAX_OPERATIONS = 20_000
 _WIDEST = {"bool": "bool", "int": "int64", "float": "float64", "complex": "complex128"}
@@ -28,11 +29,16 @@ class Scope:
     batch: tuple[str, ...] = ()
     empty: frozenset[str] = frozenset()
     operations: int = 0
+    orders_batch: bool = False
     conditions: list[tuple[str, Node]] = field(default_factory=list)
     proofs: list[tuple[str, str, bool]] = field(default_factory=list)
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
+
+
+def is_tracing() -> bool:
+    return _scope.get() is not None
 
 
 def current_scope() -> Scope:
@@ -193,6 +199,7 @@ _REFLECTED = {
     **{"equal": "__eq__", "not_equal": "__ne__", "left_shift": "__rlshift__", "right_shift": "__rrshift__"},
     **{"bitwise_and": "__rand__", "bitwise_or": "__ror__", "bitwise_xor": "__rxor__"},
 }
+_COMPARISONS = ("lt", "le", "eq", "ne")
 _ON_FLAGS = frozenset({"and", "or", "xor", "not", "eq", "ne", "maximum", "minimum", "where"})
 _ON_INTEGERS_ONLY = frozenset({"and", "or", "xor", "not", "shl", "shr", "gcd"})
 _ON_INTEGERS = _ON_FLAGS | _ON_INTEGERS_ONLY | {"add", "sub", "mul", "neg", "abs", "floordiv", "mod", "lt", "le"}
@@ -253,7 +260,9 @@ def operate(primitive: str, *items: object) -> Value:
             "Comparisons bind less tightly than & and |: write (a < b) & (c < d). Otherwise use sf.cast.",
         )
     if dtypes.kind(dtype) == "int":
-        dtype = _holding_constants(primitive, dtype, values)
+        dtype = _without_wrapping(primitive, dtype, values)
+    elif primitive in _COMPARISONS and dtypes.kind(dtype) == "float" and any(map(_is_data, values)):
+        values = [_as_stored(value, dtype) for value in values]
     parts = [value.to(dtype).nodes for value in values]
     if condition is not None:
         flag = (condition if condition.dtype == "bool" else operate("ne", condition, 0)).nodes[0]
@@ -271,11 +280,37 @@ def operate(primitive: str, *items: object) -> Value:
     return Value(nodes, dtype if len(nodes) == 2 else dtypes.component(dtype), weak)
 
 
-def _holding_constants(primitive: str, dtype: str, values: Sequence[Value]) -> str:
-    """A comparison with a Python integer outside the data's range is made in int64, so that it does not wrap."""
-    low, high = dtypes.limits(dtype)
-    outside = any(
-        value.weak and not (isinstance(node := value.nodes[0], Const) and low <= node.value <= high) for value in values
-    )
-    exact = primitive in ("lt", "le", "eq", "ne", "floordiv", "mod")
-    return "int64" if exact and outside and dtype != "uint64" else dtype
+def holding(dtype: str, values: Iterable[Value]) -> str:
+    """int64 in place of a narrower integer type that one of these values, a Python integer, is beyond."""
+    if dtypes.kind(dtype) != "int" or dtype == "uint64":
+        return dtype
+    return "int64" if any(_is_beyond(value, dtype) for value in values) else dtype
+
+
+def _is_beyond(value: Value, dtype: str) -> bool:
+    (low, high), node = dtypes.limits(dtype), value.nodes[0]
+    return value.weak and isinstance(node, Const) and math.isfinite(node.value) and not low <= node.value <= high
+
+
+def _without_wrapping(primitive: str, dtype: str, values: Sequence[Value]) -> str:
+    """The type for an operation on integers. A Python integer may wrap only where the result would wrap alike."""
+    if primitive in _COMPARISONS and dtype == "uint64" and any(_is_beyond(value, dtype) for value in values):
+        return "float64"
+    if primitive in (*_COMPARISONS, "floordiv", "mod"):
+        unknown = any(value.weak and not isinstance(value.nodes[0], Const) for value in values)
+        return "int64" if unknown and dtype != "uint64" else holding(dtype, values)
+    return holding(dtype, values) if primitive in ("maximum", "minimum", "where", "gcd") else dtype
+
+
+def _is_data(value: Value) -> bool:
+    return value.kind == "float" and not value.weak and isinstance(value.nodes[0], Input)
+
+
+def _as_stored(value: Value, dtype: str) -> Value:
+    """A Python number as an array of a float type would hold it, so that `x == 0.1` finds the 0.1 in `x`."""
+    node = value.nodes[0]
+    if not (value.weak and isinstance(node, Const)):
+        return value
+    with np.errstate(over="ignore"):
+        rounded = float(np.array(node.value, float).astype(dtypes.to_numpy(dtype)))
+    return as_value(rounded) if 0 < abs(rounded) < math.inf else value

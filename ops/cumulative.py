@@ -76,6 +76,8 @@ def linear_recurrence(
     >>> linear_recurrence([2.0, 3.0, 0.5, 4.0], [1.0, -1.0, 2.0, 5.0], initial=10)
     array([ 21.,  62.,  33., 137.])
     """
+    if (product := a * b).kind == "int":  # Or a Python integer would take the operator's declared kind, float.
+        a, b = sf.cast(a, product.dtype), sf.cast(b, product.dtype)
     start = None if initial is None else (1, initial)
     (_, h), (_, final) = affine.scan((a, b), over="t", initial=start, reverse=reverse, reset=reset, return_final=True)
     return h, final if return_final else None

@@ -53,7 +53,15 @@ def logcumsumexp(x: sf.Value, axis: int = -1) -> Any:
     return m + sf.log(d)
 
 
-@sf.kernel("... n, ..., () -> ...")
+def _loss_signature(logits: Any, labels: Any, ignore_index: Any) -> str:
+    """A column of labels, or one-hot rows, would broadcast to a loss for each pair of rows."""
+    if logits is not None and labels is not None and 0 < logits.ndim <= labels.ndim:
+        wanted = f"one class number for each row of `logits`: shape {logits.shape[:-1]}"
+        raise sf.ArgumentError(f"`labels` has shape {labels.shape}, but must hold {wanted}")
+    return "... n, ..., () -> ..."
+
+
+@sf.kernel(_loss_signature)
 def cross_entropy(logits: sf.Value, labels: sf.Value, ignore_index: sf.Value | int = -100) -> sf.Value:
     """One loss for each row of `logits`: 0 where the label is `ignore_index`, and NaN where it is no class.
 

@@ -147,6 +147,4 @@ def selective_state_update(
     """
     step = _step_size(dt, dt_bias, dt_softplus)
     h = sf.exp(step * A) * state + step * x * B
-    if h.kind != state.kind:
-        raise sf.ArgumentError(f"`state` is {state.dtype}, which cannot hold the new state of type {h.dtype}")
     return h, _read_out(h, C, x, D, z)

@@ -29,7 +29,16 @@ def var_mean(x: sf.Value, axis: int = -1, *, correction: float = 1) -> Any:
     return sf.where(spread < 0, 0, spread) / sf.maximum(count - correction, 0), mean
 
 
-@sf.kernel("... n, n, n, () -> ... n")
+def _norm_signature(x: Any, *rest: Any) -> str:
+    """Nothing broadcasts along the row, or torch's `normalized_shape`, such as (768,), would pass for a weight."""
+    *parameters, _ = rest
+    for name, array in zip(("weight", "bias"), parameters, strict=False):
+        if x is not None and array is not None and array.ndim and array.shape != x.shape[-1:]:
+            raise sf.ArgumentError(f"`{name}` has shape {array.shape}, but a row of `x` has shape {x.shape[-1:]}")
+    return f"... n, {'n, ' * len(parameters)}() -> ... n"
+
+
+@sf.kernel(_norm_signature)
 def layer_norm(
     x: sf.Value, weight: sf.Value | None = None, bias: sf.Value | None = None, eps: sf.Value | float = 1e-5
 ) -> sf.Value:
@@ -41,7 +50,7 @@ def layer_norm(
     return typed_as(y if bias is None else y + bias, x)
 
 
-@sf.kernel("... n, n, () -> ... n")
+@sf.kernel(_norm_signature)
 def rms_norm(x: sf.Value, weight: sf.Value | None = None, eps: sf.Value | float = 1e-6) -> sf.Value:
     """x / sqrt(mean(x^2) + eps) * weight, over the last axis."""
     y = x * sf.rsqrt(_mean(_squared(floating(x))) + eps)

@@ -39,12 +39,14 @@ def bind(
     moved: tuple[str, int] | None,
     outs: Mapping[int, Like],
     mirrors: Sequence[str] = (),
+    in_order: bool = False,
 ) -> Binding:
     """
     known:    sizes that the caller gave, by axis.
     moved:    an axis, and its place among the batch.
     outs:     the results that the caller provides, by position.
     mirrors:  if given, for each result an argument whose shape it has.
+    in_order: whether the batch axes keep their order, and do not take that of their strides.
     """
     given = {name: item for name, item in arguments.items() if item is not None}
     patterns = {name: pattern for name, pattern in zip(arguments, signature.arguments, strict=True) if name in given}
@@ -59,7 +61,7 @@ def bind(
         dimensions[name] = dimensions[twin] if twin else _expand(name, pattern, None, batch, place)
         results.append(_result(dimensions[name], sizes, outs.get(position), dimensions, given, twin))
         strides[name] = _strides(dimensions[name], result, sizes) if (result := results[-1]) else {}
-    batch = _fuse(batch, sizes, strides)
+    batch = _fuse(batch, sizes, strides, in_order)
     if not batch and "..." in signature.axes:
         batch = ["_0"]
         sizes["_0"] = 1
@@ -115,7 +117,7 @@ def _expand(
         full[start : start + 1] = group
         if item is not None:
             del full[start : start + max(len(full) - max(item.ndim, least), 0)]
-    if item is not None and item.ndim == 0 and (item.holder == "number" or BATCH not in pattern or least == 0):
+    if item is not None and item.ndim == 0:
         return ()
     if item is not None and item.ndim != len(full):
         needed = f"{'at least ' if BATCH in pattern else ''}{least}"
@@ -201,10 +203,12 @@ def _result(
     return Like(shape, "", dense_strides(shape))
 
 
-def _fuse(batch: Sequence[str], sizes: dict[str, int], strides: dict[str, Strides]) -> list[str]:
+def _fuse(batch: Sequence[str], sizes: dict[str, int], strides: dict[str, Strides], in_order: bool) -> list[str]:
     """Drops batch axes of length 1, and makes one of any two that every array steps through as one."""
     widest = max(strides.values(), key=lambda found: sum(axis in found for axis in batch))
-    kept = sorted((axis for axis in batch if sizes[axis] != 1), key=lambda axis: -abs(widest.get(axis, 0)))
+    kept = [axis for axis in batch if sizes[axis] != 1]
+    if not in_order:
+        kept.sort(key=lambda axis: -abs(widest.get(axis, 0)))
     for slow, fast in list(pairwise(kept)):
         if all(found.get(slow) == (found[fast] * sizes[fast] if fast in found else None) for found in strides.values()):
             sizes[fast] *= sizes[slow]

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 from operator import index
 from typing import Any
 
@@ -11,13 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.errors import ArgumentError, Line, SpecError, spec_error
+from scanfold.dsl.errors import ArgumentError, Line, ScanfoldError, SpecError, blaming, spec_error
 from scanfold.dsl.ir import Array, Program
 from scanfold.dsl.programs import Structure, result_name, trace
 from scanfold.dsl.reference import Reference, reference_dtype
-from scanfold.dsl.signatures import Signature, parse
+from scanfold.dsl.signatures import BATCH, Signature, parse
 from scanfold.dsl.values import Value
-from scanfold.proving import open_conditions
 from scanfold.runtime.arrays import Like, describe, normalized, to_numpy
 from scanfold.runtime.binding import Binding, bind
 
@@ -98,6 +98,7 @@ class Spec:
     axis: str | None = None
     updates: str | None = None
     mirrors: tuple[str, ...] = ()  # For each result, an argument whose shape it has, as a gradient does.
+    vet: Callable[[Program], object] = lambda program: None  # Raises for a fresh trace that must not be compiled.
     _programs: dict[tuple[Structure, Hashable], Program] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -113,7 +114,8 @@ class Spec:
 
     def validate(self) -> None:
         """Raises for the mistakes that show without arguments."""
-        found = self.parameters.parameters
+        with blaming(self.name, self.line):
+            found = self.parameters.parameters
         if any(parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD) for parameter in found.values()):
             raise spec_error(f"`{self.name}` takes *args or **kwargs", "Name each parameter.", self.line)
         for reserved in sorted({"out", "target", "schedule", "budget", "backward"} & set(found)):
@@ -121,14 +123,21 @@ class Spec:
         for name in (*self.constants, *(["axis"] if self.axis else []), *([self.updates] if self.updates else [])):
             if name not in found:
                 raise spec_error(f"`{self.name}` has no parameter `{name}`", "", self.line)
-        if isinstance(self.signature, str):
+        if self.updates and self.updates not in self.array_names:
+            raise spec_error(f"`{self.updates}` is a compile-time constant, so it cannot be updated", "", self.line)
+        if not callable(self.signature):
             self._parse(self.signature)
 
-    def _parse(self, text: str) -> Signature:
+    def _parse(self, text: object) -> Signature:
         try:
+            if not isinstance(text, str):
+                raise SpecError(f"the signature of `{self.name}` is {text!r}, and not a string")
             signature = parse(text)
         except SpecError as error:
             raise spec_error(str(error), 'A signature looks like "b t, t, () -> b t".', self.line) from None
+        if self.axis and not any((BATCH, (self.axis,)) in pairwise(pattern) for pattern in signature.arguments):
+            problem = f"axis={self.axis!r} needs an argument with `... {self.axis}`, but the signature is {text!r}"
+            raise spec_error(problem, "The parameter `axis` places that axis among the batch dimensions.", self.line)
         if len(signature.arguments) != len(self.array_names):
             problem = f"the signature {text!r} has {len(signature.arguments)} arguments, but `{self.name}` takes "
             fix = "Describe each one; make a compile-time constant keyword-only."
@@ -145,20 +154,22 @@ class Spec:
         if any(isinstance(value, Value) for value in bound.arguments.values()):
             fix = "Put what they share in a plain Python function, and call that from both."
             raise spec_error(f"the kernel `{self.name}` cannot be called inside another", fix)
-        return {
-            name: normalized(name, value) if name in self.array_names and value is not None else value
-            for name, value in bound.arguments.items()
-        }
+        if self.updates and bound.arguments[self.updates] is None:
+            raise ArgumentError(f"`{self.updates}` is updated in place, so it cannot be None")
+        given = {name: value for name in self.array_names if (value := bound.arguments[name]) is not None}
+        return bound.arguments | _normalized(given)
 
     def call_function(self, function: Callable[..., Any], values: Mapping[str, Any]) -> Any:
         """Calls the kernel's function, or another with its parameters."""
         bound = inspect.BoundArguments(self.parameters, dict(values))
         return function(*bound.args, **bound.kwargs)
 
-    def signature_for(self, values: Mapping[str, Any]) -> Signature:
+    def signature_for(self, values: Mapping[str, Any], fix: str = "") -> Signature:
+        """`fix` is the advice for when a signature that is a function fails on these values."""
         if isinstance(self.signature, str):
             return self._parse(self.signature)
-        return self._parse(self.call_function(self.signature, {**values, **self._described(values)}))
+        with blaming(f"the signature of {self.name}", self.line, fix):
+            return self._parse(self.call_function(self.signature, {**values, **self._described(values)}))
 
     def _described(self, values: Mapping[str, Any]) -> dict[str, Like | None]:
         return {name: None if values[name] is None else describe(values[name]) for name in self.array_names}
@@ -178,9 +189,12 @@ class Spec:
             if size < 0:
                 raise ArgumentError(f"`{axis}` is the size of an axis, so it cannot be {size}")
         moved = (self.axis, _whole("axis", constants["axis"])) if self.axis else None
-        binding = bind(signature, described, known, moved, outs or {}, self.mirrors)
-        _check_sized(self.name, signature, described, binding)
-        program = self._trace(values, binding.structure, constants)
+        for in_order in (False, True):
+            binding = bind(signature, described, known, moved, outs or {}, self.mirrors, in_order)
+            _check_sized(self.name, signature, described, binding)
+            program = self._trace(values, binding.structure, constants)
+            if not program.orders_batch:
+                break
         devices = {name: item.device for name, item in arguments.items() if item.holder in ("numpy", "torch")}
         if len(set(devices.values())) > 1:
             places = ", ".join(f"`{name}` is on {device}" for name, device in devices.items())
@@ -198,6 +212,10 @@ class Spec:
                 result, dtype=types[result_name(position)], holder="torch" if torch else "numpy", device=device
             )
             results[position] = result if outs and position in outs else fresh
+        if self.updates and 0 in results:
+            held, new = arguments[self.updates].dtype, types[result_name(0)]
+            if dtypes.KINDS.index(dtypes.kind(held)) < dtypes.KINDS.index(dtypes.kind(new)):
+                raise ArgumentError(f"`{self.updates}` is {held}, which cannot hold its new value of type {new}")
         return Problem(program, binding, arguments, results, device)
 
     def _trace(self, values: Mapping[str, Any], structure: Structure, constants: Mapping[str, Any]) -> Program:
@@ -209,10 +227,33 @@ class Spec:
         if program is None:
             if len(self._programs) >= MAX_PROGRAMS:
                 self._programs.clear()
-            program = trace(self.name, self.line, body, structure)
-            open_conditions(program)  # Refuses elements that can never meet their operator's invariant.
+            try:
+                program = trace(self.name, self.line, body, structure)
+            except SpecError as error:
+                raise self._blamed(error, values) from error.__cause__
+            self.vet(program)
             self._programs[key] = program
         return program
+
+    def _blamed(self, error: SpecError, values: Mapping[str, Any]) -> ScanfoldError:
+        """A ready-made operation is not the user's to mend, so the fault is in its arguments."""
+        if not (getattr(self.function, "__module__", None) or "").startswith("scanfold.ops."):
+            return error
+        described = self._described(values).items()
+        passed = [(name, item) for name, item in described if item or self.parameters.parameters[name].default]
+        kinds = ", ".join(f"`{name}` is {item and item.dtype}" for name, item in passed)
+        return ArgumentError(f"`{self.name}` cannot take these arguments ({kinds}): {str(error).splitlines()[0]}")
+
+
+def _normalized(given: Mapping[str, Any]) -> dict[str, Any]:
+    """A complex number is passed as an array, so it is here that it takes the precision of the data."""
+    numbers = {name: value for name, value in given.items() if isinstance(value, complex | np.complexfloating)}
+    arrays = {name: normalized(name, value) for name, value in given.items() if name not in numbers}
+    if not numbers:
+        return arrays
+    data = [item for item in map(describe, arrays.values()) if item.holder != "number"]
+    wide = any(dtypes.component(item.dtype) == "float64" for item in data)
+    return arrays | {name: np.array(value, "complex128" if wide else "complex64") for name, value in numbers.items()}
 
 
 def _check_sized(name: str, signature: Signature, described: Mapping[str, Like | None], binding: Binding) -> None:
@@ -223,8 +264,9 @@ def _check_sized(name: str, signature: Signature, described: Mapping[str, Like |
         holders = {argument: item for (argument, item), pattern in patterns if any(axis in axes for axes in pattern)}
         for argument, item in holders.items():
             if item is not None or axis in first:
-                what = "None" if item is None else "a number"
-                raise ArgumentError(f"`{argument}` is {what}, so nothing gives the size of `{axis}`. Pass an array")
+                what = "is None" if item is None else "is a number" if item.holder == "number" else "has shape ()"
+                fix = "Pass an array of at least 1 dimension"
+                raise ArgumentError(f"`{argument}` {what}, so nothing gives the size of `{axis}`. {fix}")
         if axis in first:
             raise ArgumentError(f"no argument gives the size of every axis of result 1 of `{name}`: `{axis}` has none")
 
@@ -237,7 +279,11 @@ def constant_key(value: Any) -> Any:
         return constant_key(list(value.items()))
     if isinstance(value, float):
         return value.hex()
-    return (type(value), value) if isinstance(value, Hashable) else (type(value), repr(value))
+    try:
+        hash(value)
+    except TypeError:
+        return type(value), repr(value)
+    return type(value), value
 
 
 def _whole(name: str, value: Any) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -25,6 +26,11 @@ def scaled(x, weight, gain=1.0, *, reverse=False):
 @sf.kernel("b (g h) -> b g")
 def pooled(x, *, h=None):
     return sf.max(x, over="h")
+
+
+@sf.kernel("n -> n", updates="x")
+def halved(x):
+    return x / 2
 
 
 @pytest.fixture
@@ -83,6 +89,11 @@ def test_constants_that_compare_equal_are_told_apart():
     kernel = sf.kernel("n -> n")(lambda x, *, factor: x * factor)
     kinds = [kernel.reference(np.arange(3), factor=factor).dtype.kind for factor in (1, 1.0, 1 + 0j)]
     assert kinds == ["i", "f", "c"]
+
+
+def test_a_constant_may_hold_what_cannot_be_hashed():
+    kernel, Taps = sf.kernel("n -> n")(lambda x, *, taps: x * taps.all[0]), make_dataclass("Taps", ["all"], frozen=True)
+    assert [kernel.reference([1.0], taps=Taps([tap])).item() for tap in (2, 3)] == [2, 3]
 
 
 def test_a_dimension_of_one_broadcasts():
@@ -214,6 +225,12 @@ MISTAKES = {
     "broadcast out": (lambda: cumsum(X, out=torch.zeros(LENGTH).expand(X.shape)), "overlaps itself"),
     "outs that start together": (lambda: scaled(X, X[0], out=sharing_memory(0)), "same memory"),
     "outs that overlap": (lambda: scaled(X, X[0], out=sharing_memory(5)), "same memory"),
+    "update of None": (lambda: halved(None), "`x`", "cannot be None"),
+    "update that would truncate": (lambda: halved(np.arange(3)), "`x` is int64", "cannot hold"),
+    "a type that an operation lacks": (lambda: sf.ops.softmax(X * 1j), "`softmax`", "`x` is complex64"),
+    "None for a needed array": (lambda: sf.ops.linear_recurrence(None, X), "`a` is None"),
+    "a column of labels": (lambda: sf.ops.cross_entropy(X, np.zeros((ROWS, 1), int)), "`labels`", "shape (9,)"),
+    "a shape for a weight": (lambda: sf.ops.layer_norm(X, (LENGTH,)), "`weight` has shape (1,)", "(1000,)"),
     "update of a list": (lambda: sf.ops.selective_state_update([[[0.0]]], *[[[1.0]]] * 5), "`state`", "in place"),
 }
 

@@ -25,6 +25,7 @@ BODIES = {
     "torch": (lambda x: torch.exp(x), "torch's `exp`", "sf.exp"),
     "tensor method": (lambda x: x.exp(), "exp", "sf.exp"),
     "shape": (lambda x: x.shape[-1], "shape", "sf.size"),
+    "matrix product": (lambda x: x @ x, "@", "sf.sum"),
     "indexing": (lambda x: x[0], "cannot be indexed", "sf.index"),
     "captured array": (lambda x: x * TABLE, "ndarray", "as arguments"),
     "captured array on the left": (lambda x: TABLE * x, "ndarray", "as arguments"),
@@ -87,12 +88,33 @@ def test_a_mistake_in_a_kernel(mistake):
         ("b n -> ... n", lambda x: x, "a result has `...` but no argument does"),
         ("b n, n -> b n", lambda x: x, "has 2 arguments, but `kernel` takes 1"),
         ("b n -> b n", lambda x, flip=False: x, "keyword-only"),
+        (None, lambda x: x, "not a string"),
+        (lambda x: x.shape, lambda x: x, "not a string"),
+        (lambda x: x.size, lambda x: x, "`the signature of kernel` raised AttributeError"),
         ("b n -> b n", lambda *x: x, "*args"),
         ("b n, b n -> b n", lambda x, out: x, "take `out`"),
     ],
 )
 def test_a_signature_that_does_not_fit(signature, body, phrase):
     assert_blames(message_of(sf.SpecError, lambda: sf.kernel(signature)(body)(X)), body, phrase)
+
+
+@pytest.mark.parametrize(
+    ("options", "body", "phrase"),
+    [
+        ({"axis": "n"}, lambda x, axis=0: x, "needs an argument with `... n`"),
+        ({"updates": "count"}, lambda x, *, count=0: x, "cannot be updated"),
+        ({"constants": "flip"}, lambda x: x, "no parameter `flip`"),
+    ],
+)
+def test_an_option_that_does_not_fit(options, body, phrase):
+    assert_blames(message_of(sf.SpecError, lambda: sf.kernel("b n -> b n", **options)(body)), body, phrase)
+
+
+def test_a_value_kept_from_another_kernel():
+    kept = []
+    sf.kernel("b n -> b n")(lambda y: kept.append(y) or y).reference(X)
+    assert "another kernel" in message_of(sf.SpecError, lambda: sf.kernel("b n -> b n")(lambda x: x + kept[0])(X))
 
 
 def test_a_kernel_with_no_signature():
@@ -121,6 +143,7 @@ def test_a_kernel_with_no_signature():
         ({"identity": (1, 0), "fields": (int,) * 3}, lambda left, right: left, "`fields` names 3"),
         ({"identity": "zero"}, lambda left, right: left, "a number or a flat tuple"),
         ({"identity": ((1, 0), (0, 1))}, lambda left, right: left, "a number or a flat tuple"),
+        ({"identity": float}, lambda left, right: left, "a number or a flat tuple"),
         ({"identity": ()}, lambda left, right: left, "from 1 to 64"),
         ({"fields": str}, lambda left, right: left, "float, int, bool, complex or a dtype"),
         ({"fields": (float,) * 65}, lambda left, right: left, "from 1 to 64"),

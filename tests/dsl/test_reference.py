@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from support.backends import assert_close, normal
-from support.operators import add, affine, first, matrix, online, queue, weighted
+from support.operators import add, affine, first, greatest, matrix, online, queue, weighted
 
 import scanfold as sf
 
@@ -25,7 +25,9 @@ def scan_loop(elements, initial, reverse, exclusive, reset):
     return states[:: -1 if reverse else 1], state
 
 
-@pytest.mark.parametrize(("anchored", "reverse", "exclusive", "resets"), itertools.product([False, True], repeat=4))
+@pytest.mark.parametrize(
+    ("anchored", "reverse", "exclusive", "resets"), list(itertools.product([False, True], repeat=4))
+)
 def test_every_mix_of_scan_options(anchored, reverse, exclusive, resets):
     initial = (0.5, 10.0) if anchored else None
 
@@ -154,3 +156,32 @@ def test_the_loop_runs_in_float64_whatever_the_data():
     result = sf.ops.cumsum.reference(torch.tensor([2048.0, 1.0, 2.0**-20], dtype=torch.float16))
     assert isinstance(result, np.ndarray)
     assert result.tolist() == [2048.0, 2049.0, 2049.0 + 2.0**-20]
+
+
+def test_a_batch_is_reduced_in_row_major_order_whatever_its_strides():
+    kernel, x = sf.kernel("... n -> n")(lambda x: affine.reduce((0.5, x), over="...")[1]), normal(2, 3, 4, dtype=float)
+    expected = 0.5 ** np.arange(5, -1, -1) @ x.reshape(6, 4)
+    for view in (x, np.asfortranarray(x), x.swapaxes(0, 1).copy().swapaxes(0, 1)):
+        assert_close(kernel.reference(view), expected)
+
+
+def test_an_identity_or_an_initial_state_beyond_the_type_of_the_data_does_not_wrap():
+    least = sf.operator(identity=256, invariant=lambda state: state <= 256)(sf.minimum)
+    kernel = sf.kernel("n -> n, n")(lambda x: (least.scan(x, "n"), greatest.scan(x, "n", initial=-1)))
+    assert_close(kernel.reference(np.array([7, 200, 3], np.uint8)), ([7, 7, 3], [7, 200, 200]))
+
+
+def test_a_count_of_flags_does_not_take_the_type_of_small_integers():
+    kernel = sf.kernel("n -> n")(lambda x: add.scan(x > 0, "n") * x)
+    assert kernel.reference(np.array([1, 200, 3], np.uint8)).tolist() == [1, 400, 9]
+
+
+def test_minus_infinity_is_the_least_flag():
+    kernel = sf.kernel("n -> n")(lambda x: greatest.scan(x, "n", exclusive=True))
+    assert kernel.reference([False, True, False]).tolist() == [False, False, True]
+
+
+def test_an_operator_merges_numbers_outside_a_kernel():
+    assert affine((2, 1), (3, -1)) == (6, 2)
+    assert affine((1j, 1), (1j, 2)) == (-1, 2 + 1j)
+    assert online((-np.inf, 0), (-np.inf, 0)) == (-np.inf, 0)

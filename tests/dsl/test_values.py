@@ -134,3 +134,28 @@ def test_numpy_numbers_work_on_either_side():
 def test_where_lets_nothing_of_the_other_branch_through():
     kernel = elementwise(lambda x: sf.where(x > 0, sf.log(x), 0), 1, 1)
     assert_close(kernel.reference([-1.0, 0.0, np.nan, np.e]), np.array([0.0, 0.0, 0.0, 1.0]))
+
+
+def test_a_python_integer_beyond_the_type_does_not_wrap_in_a_choice():
+    kernel = elementwise(lambda x: (sf.maximum(x, -1), sf.minimum(x, 300), sf.where(x > 99, x, -1)), 1, 3)
+    assert_close(kernel.reference(np.array([44, 255], np.uint8)), ([44, 255], [44, 255], [-1, 255]))
+    assert elementwise(lambda x: x > -1, 1, 1).reference(np.array([0, 2**64 - 1], np.uint64)).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_a_number_is_compared_with_data_as_the_data_would_hold_it(dtype):
+    kernel = elementwise(lambda x: (x == 0.1, x > 0.1, x < 0.1), 1, 3)
+    x = torch.tensor([0.0, 0.1, 0.2], dtype=dtype)
+    assert_close(kernel.reference(x), ([False, True, False], [False, False, True], [True, False, False]))
+
+
+def test_a_cast_to_a_numpy_dtype_is_not_one_to_the_kernels_own_precision():
+    assert result_dtype(lambda x: sf.cast(x, float), "int32") == "float32"
+    assert result_dtype(lambda x: sf.cast(x, np.dtype("float64")), "float32") == "float64"
+    assert result_dtype(lambda x: sf.cast(x, np.dtype("complex128")), "float32") == "complex128"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32])
+def test_a_complex_number_as_an_argument_takes_the_precision_of_the_data(dtype):
+    kernel, x = sf.kernel("n, () -> n")(lambda x, gain: x * gain), torch.ones(3, dtype=dtype)
+    assert f"torch.{kernel.spec.problem(kernel.spec.gather([x, 2j], {})).results[0].dtype}" == str((x * 2j).dtype)

@@ -82,3 +82,13 @@ def test_the_gate_broadcasts_as_in_numpy(backend, gate):
 def test_an_empty_recurrence_ends_where_it_starts():
     h, final = sf.ops.linear_recurrence(normal(2, 0), normal(2, 0), initial=normal(2), return_final=True)
     assert_close((h, final), (np.ones((2, 0)), normal(2)))
+
+
+@pytest.mark.parametrize("gain", [0.5j, np.array(0.5), torch.tensor(0.5)])
+def test_one_gain_serves_every_step(gain):
+    a = complex(gain)
+    np.testing.assert_allclose(sf.ops.linear_recurrence.reference(gain, np.ones((2, 3)))[1], [1, a + 1, a * a + a + 1])
+
+
+def test_a_recurrence_of_integers_is_exact():
+    assert sf.ops.linear_recurrence.reference(3, np.ones(35, int)).tolist()[-1] == (3**35 - 1) // 2
