@@ -109,6 +109,8 @@ def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> S
         schedule = replace(schedule, rows=moved, lanes=moved if schedule.lanes == schedule.rows else schedule.lanes)
     require(schedule.rows in allowed, f"`rows` must be one of {allowed}")
     lanes = [launch.sweep, schedule.rows, *(axis for axis, _ in launch.inner)]
+    if schedule.lanes not in lanes and str(schedule.lanes).startswith("_"):
+        schedule = replace(schedule, lanes=launch.sweep)
     require(schedule.lanes is None or schedule.lanes in lanes, f"`lanes` must be one of {lanes}")
     require(_positions(launch, schedule) <= _ON_CHIP_LIMIT, f"a block's tile may have {_ON_CHIP_LIMIT:,} positions")
     length = min(sizes[launch.sweep], schedule.split or sizes[launch.sweep])
@@ -166,7 +168,7 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
         isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )
     fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1))
-    parts = split_sweep(fast, split, wide=True) if split else [fast]
+    parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 
 

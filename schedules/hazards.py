@@ -92,8 +92,8 @@ def _overflow(state: State, identity: Node) -> Iterator[Node]:
     if state.view == "final":
         yield _not_finite(state)
         return
-    merge = state.fold.merge
-    if state.field not in algebra.accumulating(merge) and is_map(merge.results[state.field], "maximum", "minimum"):
+    merge, result = state.fold.merge, state.fold.merge.results[state.field]
+    if is_map(result, "maximum", "minimum") and set(result.args) == {merge.left[state.field], merge.right[state.field]}:
         return
     value: Node = state
     if isinstance(identity, Const) and math.isinf(identity.value):

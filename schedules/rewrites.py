@@ -71,6 +71,18 @@ def leader_first(launch: Launch) -> Launch:
     return _rewrite_states(launch, rule)
 
 
+def without_scan_leaders(launch: Launch) -> Launch:
+    """Taking the leader first is checked only for reductions, and the parts of a split scan are reduced."""
+    scans = {(fold.merge, fold.elements) for fold in launch.scans if fold.merge.leader}
+
+    def rule(node: Node) -> Node:
+        if isinstance(node, Fold) and (node.merge, node.elements) in scans:
+            return replace(node, merge=replace(node.merge, leader=None))
+        return node
+
+    return launch.with_roots(rewrite(launch.roots, rule))
+
+
 def _keeps_nan(term: Node, element: Node) -> bool:
     if term is element:
         return True

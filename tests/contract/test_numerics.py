@@ -53,6 +53,35 @@ def test_a_scan_through_masked_parts(way, axis):
 
 
 @on_the_cpu
+def test_the_states_of_a_long_scan_through_masked_parts(backend):
+    states = sf.kernel("t -> t, t")(lambda x: online.scan((x, 1), "t"))
+    x = np.where(np.arange(2**17) < 70_000, -np.inf, 0).astype(np.float32)
+    split = next(schedule for schedule in states.schedules(x) if schedule.split) if backend == "cpu" else None
+    m, d = run(backend, states, x, schedule=split)
+    np.testing.assert_array_equal(m, x)
+    np.testing.assert_array_equal(d[70_000:], np.arange(1, 2**17 - 70_000 + 1))
+
+
+@sf.operator(identity=(0, -sf.inf, -sf.inf, -sf.inf))
+def best_subarray(left, right):
+    (t1, p1, s1, b1), (t2, p2, s2, b2) = left, right
+    return t1 + t2, sf.maximum(p1, t1 + p2), sf.maximum(s2, s1 + t2), sf.maximum(sf.maximum(b1, b2), s1 + p2)
+
+
+@with_schedules(cpu=2, simulator=1)
+def test_a_maximum_of_sums_meets_infinity_as_the_loop_does(way):
+    kernel = sf.kernel("... t -> ... t")(lambda x: best_subarray.scan((x, x, x, x), "t")[3])
+    x = normal(70, 70)
+    np.fill_diagonal(x[:, 1:], np.inf)
+    ending = x.astype(float)
+    for t in range(1, 70):
+        ending[:, t] += np.maximum(ending[:, t - 1], 0)
+    expected = np.maximum.accumulate(ending, 1)
+    for function in runners(way, kernel, x):
+        assert_close(function(x), expected)
+
+
+@on_the_cpu
 @pytest.mark.parametrize("length", [1000, slow(2)])
 def test_a_large_offset(backend, length):
     x = np.repeat(np.array([[1e8], [-1e8], [3e38], [-3e38], [1e4]], np.float32), length, 1)
@@ -202,7 +231,10 @@ def test_long_reductions_and_slow_decay_do_not_drift(way, axis):
     weights = (1 - 2.0**-20) ** np.arange(wide.shape[-1])[::-1]
     expected = wide.sum(-1), np.exp(wide - wide.max(-1, keepdims=True)).sum(-1), wide @ weights
     for function in runners(way, totals, x, axis):
-        assert_close(function(x, axis), expected, 1e-5)
+        got = function(x, axis)
+        assert_close(got[:2], expected[:2], 1e-5)
+        # The product of one vector's gains is a float32, so the error grows with its width. A float32 loop errs by 1%.
+        assert_close(got[2], expected[2], 1e-4)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "simulator"])
