@@ -1,11 +1,13 @@
 """The CPU's cost model. It counts the instructions of each stage and the bytes of each pass.
 
-Its constants are those of a typical server core. They order schedules, and do not predict a machine's times.
+Its constants are fitted to timings of AVX2 and AVX-512 code. They order schedules, and do not predict a machine's
+times.
 """
 
 import math
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map, Merge, walk
@@ -17,80 +19,115 @@ from scanfold.schedules.steps import Estimate
 
 # The machine's cores, not the threads in use: the schedule, and with it the bits of a result, must not depend on those.
 CORES = os.cpu_count() or 1
-_HERTZ = 3e9
-_ISSUE = 3.0  # Vector instructions a cycle.
-_LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it.
-_BYTES_A_CYCLE = {"L1": 48.0, "L2": 24.0, "L3": 12.0, "memory": 5.0}
-_CACHE_BYTES = {"L1": 32 << 10, "L2": 512 << 10, "L3": 16 << 20, "memory": math.inf}
-_LAUNCH_CYCLES = 1000
 THREAD_SECONDS = 12e-6  # The least work that is worth handing to another thread.
+_HERTZ = 3.5e9
+_CACHE_BYTES = (36 << 10, 520 << 10, 16 << 20, math.inf)  # A core's share of each level, and memory.
+_LAUNCH_CYCLES = 1000
+_BYTES_A_CYCLE = (64.0, 25.0, 19.0, 12.0)
+_BUFFER_CYCLES = (0.0, 0.045, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
+_MEMORY = 3
+_ISSUE = 3.0  # Vector instructions a cycle.
+_LATENCY = 2.0  # Cycles from one arithmetic instruction to the next that needs it.
+_LOAD, _STORE, _STEP = 0.4, 1.4, 1.6  # In instructions, as is the rest of a stage's work.
+_SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
+_MISS_BYTES = 4 * CACHE_LINE  # What starting a new run of memory costs.
+_OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
 
 def bytes_of(array: Array, sizes: Sizes) -> int:
     return volume(array.axes, sizes) * dtypes.itemsize(array.dtype)
 
 
-def _rate(footprint: float) -> float:
-    return next(_BYTES_A_CYCLE[level] for level, size in _CACHE_BYTES.items() if footprint <= size)
+def _level(footprint: float) -> int:
+    return next(level for level, size in enumerate(_CACHE_BYTES) if footprint <= size)
 
 
-def _merge_cost(merge: Merge, fields: Sequence[int]) -> int:
+@lru_cache(maxsize=1024)
+def _merge_cost(merge: Merge, fields: tuple[int, ...]) -> int:
     nodes = walk(merge.results[field] for field in fields)
     return sum(PRIMITIVES[node.primitive].cost for node in nodes if isinstance(node, Map))
 
 
-def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
-    width = tiling.width(stage)
+def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) -> float:
+    width, arithmetic, sweep = tiling.width(stage), operations(stage), tiling.launch.sweep
     registers, along = max(1.0, width / tiling.register_lanes), stage.lane == stage.serial
-    counts = {axis: extents[axis] / (width if axis == stage.lane else 1) for axis in stage.domain}
-    steps = math.prod(math.ceil(count) for count in counts.values())
-    lines = steps / math.ceil(counts[stage.serial]) if stage.serial else 1
-    if stage.serial == tiling.launch.sweep and (strip := tiling.strip(stage)):
-        lines *= math.ceil(counts[stage.serial] / strip)
-    work, chain, around, live = float(operations(stage)), 0.0, 6.0, 0.0
+    counts: dict[str, float] = {a: math.ceil(extents[a] / (width if a == stage.lane else 1)) for a in stage.domain}
+    if stage.lane and stage.lane not in dict(tiling.launch.inner) and extents[stage.lane] > width / registers:
+        counts[stage.lane] += extents[stage.lane] / sizes[stage.lane]  # A length is seldom a whole number of vectors.
+    steps = math.prod(counts.values())
+    lines = steps / counts[stage.serial] if stage.serial else 1
+    if stage.serial == sweep and (strip := tiling.strip(stage)):
+        lines *= math.ceil(counts[sweep] / strip) / 2
+    work, chain, around, live = float(arithmetic), 0.0, 2.3, 0.0
     for node in (*stage.nodes, *stage.sources):
         gathered = isinstance(node, Input) and node not in stage.sources and stage.lane in node.axes - {node.array.unit}
-        work += 3 * width / registers if gathered else 0.4 * (isinstance(node, Input) or node in stage.sources)
+        work += 3 * width / registers if gathered else _LOAD * (isinstance(node, Input) or node in stage.sources)
     for job in stage.jobs:
         if isinstance(job, Keep | Write):
             scattered = isinstance(job, Write) and stage.lane != job.store.array.unit
-            work += 3 * width / registers if scattered else 1
+            work += 3 * width / registers if scattered else _STORE
             continue
-        merge = job.fold.merge
-        cost, wide = (
-            _merge_cost(merge, list(job.carry)),
-            sum(b.dtype != merge.identity[f].dtype for f, b in job.carry.items()),
-        )
-        sideways = math.log2(width) * (cost + len(job.carry)) * _LATENCY / 2 if job.fold.axis == stage.lane else 0
+        merge, sideways = job.fold.merge, 0.0
+        cost = _merge_cost(merge, tuple(job.carry))
+        wide = sum(buffer.dtype != merge.identity[field].dtype for field, buffer in job.carry.items())
+        if job.fold.axis == stage.lane and isinstance(job, Reduce):
+            together = tiling.partials.get(stage)
+            levels = math.log2(width / (together.side if together else 1)) + bool(together)
+            sideways = levels * (cost + len(job.carry)) / 3
         if job.fold.axis != stage.serial:
-            work += cost + 1.5 + sideways / registers
+            work += cost + 1.5 + sideways * _ISSUE / registers
         elif isinstance(job, Scan) and along:
             levels = math.log2(min(width, tiling.register_lanes)) + math.log2(registers) / 2
-            work += levels * (_merge_cost(merge, list(job.elements)) + 2 * len(job.elements)) + cost + 8 / registers
+            work += levels * (_merge_cost(merge, tuple(job.elements)) + 1.5 * len(job.elements)) + cost
+            work += _SCAN_CARRY / registers
             live += len(job.elements)
         else:
             work += cost + (4 * wide if isinstance(job, Scan) else 0)
             chain = max(chain, _LATENCY * max(1, cost / 2))
-            around += sideways + (3 + 6 * wide * isinstance(job, Reduce)) * registers
+            around += sideways + (0 if along else 1 + 2 * wide) * registers
             live += len(job.carry)
-    spilled = max(0.0, (live + 2 + operations(stage) / 16) * registers - 16)
+    spilled = max(0.0, (live + 2 + arithmetic / 16) * registers - tiling.target.vector_registers)
     # One register's worth of a long formula leaves too little independent work in flight.
-    waiting = 1 + min(0.5, operations(stage) / 60) / registers
-    return steps * max(chain, (work * registers * waiting + spilled + 3) / _ISSUE) + lines * around
+    waiting = 1 + min(0.45, arithmetic / 66) / registers
+    # The next stage waits for the last results of this one.
+    drain = 6 + 3 * math.sqrt(arithmetic)
+    return steps * max(chain, (work * registers * waiting + spilled + _STEP) / _ISSUE) + lines * around + drain
 
 
-def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes) -> float:
+def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
     if isinstance(nest, Stage):
-        return _stage_cycles(tiling, nest, extents)
-    turned = (nest.source.axes[-1], nest.target.axes[-1])
-    squares = math.prod(math.ceil(extents[a] / (tiling.side(nest) if a in turned else 1)) for a in nest.source.axes)
-    return squares * 5.0 * dtypes.itemsize(nest.source.dtype)
+        return _stage_cycles(tiling, nest, extents, sizes)
+    turned, side = (nest.source.axes[-1], nest.target.axes[-1]), tiling.side(nest)
+    squares = math.prod(math.ceil(extents[a] / (side if a in turned else 1)) for a in nest.source.axes)
+    return squares * side * (math.log2(side) + 0.6)
 
 
 def _touched(sweep: Sweep) -> tuple[set[Array], set[Array]]:
     stages = [nest for nest in sweep.body if isinstance(nest, Stage)]
     read = {node.array for stage in stages for node in stage.nodes if isinstance(node, Input)}
     return read, {job.store.array for stage in stages for job in stage.jobs if isinstance(job, Write)}
+
+
+def _reuse_distance(tiling: Tiling, array: Array, sizes: Sizes) -> float | None:
+    """If other units read the same part of an array: how many units run from one of them to the next."""
+    part, distance = tiling.launch.split and tiling.launch.split.part, 1.0
+    for axis, span in reversed(tiling.units):
+        if axis not in array.axes and axis != part and sizes[axis] > tiling.extents.get(axis, 1):
+            return distance
+        distance *= math.ceil(sizes[axis] / span)
+    return None
+
+
+def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, sizes: Sizes) -> float:
+    unit, cycles = array.unit or "", 1 / _BYTES_A_CYCLE[level]
+    run = dtypes.itemsize(array.dtype) * extents.get(unit, 1)
+    if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
+        cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.2) / _BYTES_A_CYCLE[_MEMORY]
+    elif level == _MEMORY and array in tiling.launch.writes:  # Each line is read before it is written.
+        cycles *= 1.5
+    if extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1):
+        cycles *= (max(run, CACHE_LINE) + _MISS_BYTES) / run
+    return cycles
 
 
 def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
@@ -101,46 +138,40 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         axis: min(extent, length if axis == launch.sweep else sizes[axis]) for axis, extent in tiling.extents.items()
     }
     tiles, whole = math.ceil(length / extents[launch.sweep]), extents | {launch.sweep: length}
-    footprint = sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes))
-    buffers = [
-        (volume(b.axes, extents) * dtypes.itemsize(b.dtype), launch.sweep in b.axes) for b in tiling.pipeline.buffers
-    ]
-    on_chip = sum(size for size, _ in buffers)
-    compute = 40 + 2 * tiles * sum(size for size, _ in buffers) * (1 / _rate(on_chip) - 1 / _rate(0))
-    rows = [axis for axis in launch.parallel if not (launch.split and axis == launch.split.part)]
+    home = _level(sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes)))
+    on_chip = sum(volume(b.axes, extents) * dtypes.itemsize(b.dtype) for b in tiling.pipeline.buffers)
+    compute = 30 + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
     traffic = moved = 0.0
     seen: set[Array] = set()
     for item in tiling.pipeline.items:
         if not isinstance(item, Sweep):
-            compute += _nest_cycles(tiling, item, extents)
+            compute += _nest_cycles(tiling, item, extents, sizes)
             continue
-        compute += tiles * (10 + sum(_nest_cycles(tiling, nest, extents) for nest in item.body))
+        compute += tiles * (8 + sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body))
         read, written = _touched(item)
         block = {
             array: volume(set(array.axes) & set(whole), whole) * dtypes.itemsize(array.dtype)
             for array in read | written
         }
+        # What is fetched ahead must stay in the second cache until its turn.
+        ahead = sum(volume(set(a.axes) & set(extents), extents) * dtypes.itemsize(a.dtype) for a in read)
+        floods = len(tiling.pipeline.nests) > 3 and _level(2 * ahead) > 1
         for array, size in block.items():
-            shared = any(axis not in array.axes and sizes[axis] > whole.get(axis, 1) for axis in rows)
-            rate = _rate(2 * sum(block.values()) + on_chip if array in seen or shared else footprint)
-            run = dtypes.itemsize(array.dtype) * extents.get(array.unit or "", 1)
-            if extents.get(array.unit or "") != sizes.get(array.unit or "") and (
-                array.unit != launch.sweep or schedule.block > 1
-            ):
-                size = int(size * (max(run, CACHE_LINE) + 4 * CACHE_LINE) / run)  # Each new run starts with a miss.
-            if array in written and rate <= _BYTES_A_CYCLE["memory"]:
-                rate /= 1 if tiling.streams(array) and run >= 4 * CACHE_LINE else 1.6
-            elif tiling.streams(array):
-                rate = _BYTES_A_CYCLE["memory"]
-            traffic += size / rate
-            moved += 0 if array in seen and schedule.resident or shared else block[array]
+            distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
+            level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
+            traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.3 if floods else 1)
+            moved += block[array] if distance is None or (array in seen and not schedule.resident) else 0
         seen |= read
-    return compute, traffic, moved
+    bulk = 1 + schedule.unroll / 160  # Other things equal, less code is faster.
+    return compute * bulk, traffic * bulk, moved
 
 
 def unit_seconds(tiling: Tiling, sizes: Sizes) -> float:
-    compute, traffic, _ = _unit_cost(tiling, sizes)
-    return _blocks_a_unit(tiling, sizes) * (max(compute, traffic) + 0.5 * min(compute, traffic)) / _HERTZ
+    return _seconds(*_unit_cost(tiling, sizes)[:2]) * _blocks_a_unit(tiling, sizes)
+
+
+def _seconds(compute: float, traffic: float) -> float:
+    return (max(compute, traffic) + _OVERLAP * min(compute, traffic)) / _HERTZ
 
 
 def _blocks_a_unit(tiling: Tiling, sizes: Sizes) -> int:
@@ -155,11 +186,11 @@ def unit_count(tiling: Tiling, sizes: Sizes) -> int:
 def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimate:
     seconds = computing = waiting = moved = 0.0
     for tiling in tilings:
-        units, each = unit_count(tiling, sizes), unit_seconds(tiling, sizes)
-        alone = units * each
-        seconds += min(alone, math.ceil(units / CORES) * each + each / 4 + THREAD_SECONDS) + _LAUNCH_CYCLES / _HERTZ
-        blocks = units * _blocks_a_unit(tiling, sizes)
         compute, traffic, size = _unit_cost(tiling, sizes)
+        units, each = unit_count(tiling, sizes), _blocks_a_unit(tiling, sizes) * _seconds(compute, traffic)
+        together = (math.ceil(units / CORES) + 1 / 8) * each + THREAD_SECONDS / 4
+        seconds += min(units * each, together) + _LAUNCH_CYCLES / _HERTZ
+        blocks = units * _blocks_a_unit(tiling, sizes)
         computing, waiting, moved = computing + blocks * compute, waiting + blocks * traffic, moved + blocks * size
     least = sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes))
     parts = sum(
@@ -168,7 +199,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     if parts > max(least / 8, 1 << 20):  # Memory must grow no faster than the job.
         seconds *= 4
     arithmetic = sum(PRIMITIVES[n.primitive].cost * volume(n.axes, sizes) for n in launch.nodes if isinstance(n, Map))
-    limit = max(least / _rate(least), arithmetic / tilings[0].register_lanes / _ISSUE) / _HERTZ / CORES
+    limit = max(least / _BYTES_A_CYCLE[_level(least)], arithmetic / tilings[0].register_lanes / _ISSUE) / _HERTZ / CORES
     first, length = tilings[0], tilings[0].launch.length(sizes)
     lanes = max(
         (first.width(n) for n in first.pipeline.nests if isinstance(n, Stage) and n.lane == launch.sweep), default=1

@@ -44,11 +44,11 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         axis, distance = (launch.sweep, launch.split.span) if launch.split else (tiling.units or [("", 0)])[-1]
         distance = schedule.block if axis == schedule.rows else distance
     for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
-        if axis in array.axes and (stage := _walker(tiling, stages, array)):
-            near = axis == launch.sweep == stage.lane and len(stages) == 1
+        if stage := _walker(tiling, stages, array):
+            near = stage.lane == launch.sweep and len(stages) == 1
             if near or (axis == launch.sweep and stage.reverse is not None and tiling.strip(stage)):
                 yield _just_ahead(tiling, stage, array)
-            else:
+            elif axis in array.axes:
                 yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))
 
 

@@ -36,6 +36,10 @@ class Target:
     def vector_bytes(self) -> int:
         return {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.arch, 16)
 
+    @property
+    def vector_registers(self) -> int:
+        return 32 if self.arch in ("x86-64-v4", "aarch64") else 16
+
 
 @cache
 def host() -> Target:
