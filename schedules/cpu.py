@@ -50,7 +50,7 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
         return shorter + ([(whole, True)] if whole and (several or whole <= 4 * max(candidates)) else [])
 
     for rows in _row_axes(launch, sizes):
-        count = sizes[rows] if rows else 1
+        count = bucket(sizes[rows]) if rows else 1
         for unroll in _UNROLLS:
             width = register * unroll
             for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):

@@ -48,6 +48,13 @@ def _merge_cost(merge: Merge, fields: tuple[int, ...]) -> int:
     return sum(PRIMITIVES[node.primitive].cost for node in nodes if isinstance(node, Map))
 
 
+def _lane_by_lane(stage: Stage, array: Array) -> float:
+    """What each lane costs where an array is not contiguous along the lanes. Its last axis has the shortest stride."""
+    if stage.lane not in array.axes or stage.lane == array.unit:
+        return 0
+    return 2 if stage.lane == array.axes[-1] else 6
+
+
 def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) -> float:
     width, arithmetic, sweep = tiling.width(stage), operations(stage), tiling.launch.sweep
     registers, along = max(1.0, width / tiling.register_lanes), stage.lane == stage.serial
@@ -60,12 +67,13 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
         lines *= math.ceil(counts[sweep] / strip) / 2
     work, chain, around, live = float(arithmetic), 0.0, 2.3, 0.0
     for node in (*stage.nodes, *stage.sources):
-        gathered = isinstance(node, Input) and node not in stage.sources and stage.lane in node.axes - {node.array.unit}
-        work += 3 * width / registers if gathered else _LOAD * (isinstance(node, Input) or node in stage.sources)
+        if node in stage.sources:
+            work += _LOAD
+        elif isinstance(node, Input):
+            work += _lane_by_lane(stage, node.array) * width / registers or _LOAD
     for job in stage.jobs:
         if isinstance(job, Keep | Write):
-            scattered = isinstance(job, Write) and stage.lane != job.store.array.unit
-            work += 3 * width / registers if scattered else _STORE
+            work += (isinstance(job, Write) and _lane_by_lane(stage, job.store.array) * width / registers) or _STORE
             continue
         merge, sideways = job.fold.merge, 0.0
         cost = _merge_cost(merge, tuple(job.carry))

@@ -355,7 +355,8 @@ class _Stager:
         gathered = reader.lane in domain and (reader.lane != unit or node.part is not None)
         converted = node.array.dtype in dtypes.HALVES and reader.lane not in domain and self.launch.sweep in domain
         transposed = gathered and reader.lane != unit and unit in domain
-        if self.lanes is None or not (transposed or ((gathered or converted) and domain < reader.domain)):
+        again = domain < reader.domain or (self.resident and gathered and reader.lane != unit)
+        if self.lanes is None or not (transposed or ((gathered or converted) and again)):
             return False
         if node not in self.kept:
             lane = unit if unit in domain else reader.lane if gathered else self.launch.sweep

@@ -60,6 +60,13 @@ def _on_numpy_pages(tensor: torch.Tensor) -> torch.Tensor:
     return pages.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
+def _like_a_peers(results: object) -> object:
+    """scanfold aligns its own results, which would favour it if they were its `out=`."""
+    if isinstance(results, tuple):
+        return tuple(map(_like_a_peers, results))
+    return _on_numpy_pages(results) if isinstance(results, torch.Tensor) else np.empty_like(results)
+
+
 def _first(results: object) -> np.ndarray:
     first = results[0] if isinstance(results, tuple) else results
     return (to_numpy(first) if isinstance(first, torch.Tensor) else np.asarray(first)).astype(np.float64)
@@ -112,7 +119,7 @@ def _stream(row: Row, tensors: list[torch.Tensor], out: object) -> Callable | No
         return None
     if _first(out).size < large[0].size:
         return partial(loops.read, large[0])
-    return _filling(loops.copy if len(large) == 1 else loops.add, large, large[0], row.fresh)
+    return _filling(loops.copy if len(large) == 1 else loops.add, large, large[0], fresh=False)
 
 
 def measure(row: Row, seconds: float, tuning_budget: float) -> Result:
@@ -120,7 +127,7 @@ def measure(row: Row, seconds: float, tuning_budget: float) -> Result:
     data = [tensor.clone() if row.kernel.spec.updates else tensor for tensor in tensors]
     data = data if row.tensors else [to_numpy(tensor) for tensor in data]
     out = row.kernel(*data, **row.options)
-    options = row.options | ({} if row.fresh else {"out": out})
+    options = row.options | ({} if row.fresh else {"out": _like_a_peers(out)})
     with jax.enable_x64(row.dtype == "float64"):
         runs, expected = _peers(row, tensors, out), _first(out)
         for name, run in runs.items() if not row.kernel.spec.updates else list(runs.items())[:1]:

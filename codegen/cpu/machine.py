@@ -198,9 +198,11 @@ class Memory:
                 move((count & -2 * width).held(), width)
 
     def gather(self, offset: Value, stride: Value, lanes: int, count: Value | None) -> Value:
+        if count is None:
+            return self.machine.shuffle([self.load(offset + stride * lane) for lane in range(lanes)], range(lanes))
         spare = self.machine.stack(self.dtype, lanes)
         spare.store(0, self.machine.const(0, self.dtype, lanes))
-        with self.machine.loop(lanes if count is None else count, "lane") as lane:
+        with self.machine.loop(count, "lane") as lane:
             spare.store(lane, self.load(offset + lane * stride))
         return spare.load(0, lanes)
 
