@@ -40,6 +40,7 @@ class _Setup:
 
 
 def _set_up(operator: Declaration, establish: Establish, elements: object, initial: object) -> _Setup:
+    current_scope().count(folds=1)
     states = [operator.unpack(elements, "the elements have")]
     if initial is not None:
         states.append(operator.unpack(initial, "`initial` has"))

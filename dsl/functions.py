@@ -138,6 +138,7 @@ def size(axis: Axes) -> Value:
 
 
 def _reduce(primitive: Literal["add", "mul", "maximum", "minimum"], x: Operable, over: Axes) -> Value:
+    current_scope().count(folds=1)
     value, axes = as_value(x), resolve_axes(over)[::-1]
     value = value.to(value.settled().dtype, value.weak)
     if primitive in ("add", "mul") and value.kind in ("bool", "int") and value.dtype != "uint64":

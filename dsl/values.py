@@ -17,6 +17,7 @@ from scanfold.dsl.errors import spec_error, user_line
 from scanfold.dsl.ir import Const, Input, Node, apply, cast, const
 
 MAX_OPERATIONS = 20_000
+MAX_FOLDS = 1_000
 _WIDEST = {"bool": "bool", "int": "int64", "float": "float64", "complex": "complex128"}
 
 
@@ -29,9 +30,18 @@ class Scope:
     batch: tuple[str, ...] = ()
     empty: frozenset[str] = frozenset()
     operations: int = 0
+    folds: int = 0
     orders_batch: bool = False
     conditions: list[tuple[str, Node]] = field(default_factory=list)
     proofs: list[tuple[str, str, bool]] = field(default_factory=list)
+
+    def count(self, operations: int = 0, folds: int = 0) -> None:
+        """Stops a trace that outgrows the limits."""
+        self.operations += operations
+        self.folds += folds
+        if self.operations > MAX_OPERATIONS or self.folds > MAX_FOLDS:
+            excess = f"{MAX_OPERATIONS:,} operations" if operations else f"{MAX_FOLDS:,} scans, reductions and merges"
+            raise spec_error(f"more than {excess}", "Use a scan for a long loop, or split the kernel.")
 
 
 _scope: ContextVar[Scope | None] = ContextVar("scope", default=None)
@@ -244,10 +254,7 @@ def common_type(values: Sequence[Value], at_least: dtypes.Kind = "bool") -> tupl
 
 def operate(primitive: str, *items: object) -> Value:
     """Applies a primitive to values and numbers."""
-    scope = current_scope()
-    scope.operations += 1
-    if scope.operations > MAX_OPERATIONS:
-        raise spec_error(f"more than {MAX_OPERATIONS:,} operations", "Use a scan for a long loop, or split the kernel.")
+    current_scope().count(operations=1)
     values = [as_value(item) for item in items]
     condition = values.pop(0) if primitive == "where" else None
     at_least: dtypes.Kind = "bool" if primitive in _ON_FLAGS else "int" if primitive in _ON_INTEGERS else "float"

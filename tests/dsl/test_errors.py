@@ -178,9 +178,9 @@ def test_a_state_may_have_64_fields():
     assert kernel.reference(X).tolist() == [3 * sum(range(64))] * 2
 
 
-def repeated(x, *, times):
+def repeated(x, *, times, step=sf.sin):
     for _ in range(times):
-        x = sf.sin(x)
+        x = step(x)
     return x
 
 
@@ -191,3 +191,9 @@ def test_a_deep_expression_is_traced_without_recursion():
 def test_an_endless_expression_is_refused():
     message = message_of(sf.SpecError, lambda: sf.kernel("b n -> b n")(repeated)(X, times=10**12))
     assert "more than 20,000 operations" in message
+
+
+@pytest.mark.parametrize("step", [lambda x: add.scan(x, "n"), lambda x: sf.sum(x, "n")], ids=["scan", "sum"])
+def test_an_endless_chain_of_folds_is_refused(step):
+    message = message_of(sf.SpecError, lambda: sf.kernel("b n -> b n")(repeated)(X, times=10**12, step=step))
+    assert "more than 1,000 scans" in message
