@@ -69,8 +69,10 @@ def _mistake(schedule: CudaSchedule, device: Device) -> str | None:
             return f"`{knob}` must be a power of two, up to {most}"
     if schedule.threads < max(WARP, schedule.along * schedule.inner):
         return f"`threads` must be at least {WARP}, and at least `along` times `inner`"
-    if schedule.staged and schedule.row in ("held", "chained"):
-        return f"a {schedule.row} row cannot be staged"
+    if schedule.staged and schedule.row == "held":
+        return "a held row cannot be staged"
+    if schedule.staged > 1 and schedule.row == "chained":
+        return "a chained tile is staged all at once, so `staged` is 0 or 1"
     if schedule.blocks > 1 and schedule.row not in ("held", "split"):
         return "`blocks` is only for a held or a split row"
     if schedule.row == "held" and schedule.blocks > (MAX_CLUSTER if device.clusters else 1):

@@ -51,7 +51,7 @@ class Space:
     def __iter__(self) -> Iterator[CudaSchedule]:
         yield self.plainest()
         direct = self._with_inner() if self.launch.inner else self._across() if self.dense > 1 else self._along()
-        for shape in (*direct, *self._staged()):
+        for shape in (*direct, *self._staged(), *self._staged_across()):
             for schedule in self._ways(shape):
                 yield from self._variants(schedule)
 
@@ -109,6 +109,16 @@ class Space:
                         tile = max(items, min(tile, self.length))
                         yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
 
+    def _staged_across(self) -> Iterator[CudaSchedule]:
+        """A vector of narrow rows has more states than suit one thread, so it is dealt out through shared memory."""
+        if self.launch.inner or not self.dense >= self.vector > 4 or not can_chain(self.launch):
+            return
+        for threads, rows in product((128, 256), (1, 2)):
+            items = min(16, self.length)
+            for along in sorted({1, threads * rows // min(self.dense, WARP)}):
+                if along * items <= self.length and threads // along * rows <= self.dense:
+                    yield CudaSchedule(threads, along, items, rows=rows, staged=2 // rows if along == 1 else 1)
+
     def _ways(self, shape: CudaSchedule) -> Iterator[CudaSchedule]:
         launch, tiles, values = self.launch, max(1, self.length // shape.tile), shape.items * shape.rows
         rows = shape.threads // (shape.along * shape.inner) * shape.rows
@@ -133,7 +143,7 @@ class Space:
         for parts in sorted({min(tiles, doubled(full // blocks) // fewer) for fewer in (1, 4)} - {0, 1}):
             if not shape.staged or (shape.threads <= 128 and shape.tile <= 32):
                 yield replace(shape, row="split", blocks=parts, prefetch=True)
-        if can_chain(launch) and not shape.staged and shape.along >= 4 and values >= 8:
+        if can_chain(launch) and shape.staged <= 1 and shape.along >= 4 and values >= 8:
             yield replace(shape, row="chained")
 
     def _variants(self, schedule: CudaSchedule) -> Iterator[CudaSchedule]:

@@ -59,7 +59,8 @@ def test_a_schedule_for_a_shorter_row_streams_a_longer_one():
         (CudaSchedule(items=0), "power of two"),
         (CudaSchedule(64, 128), "at least `along`"),
         (CudaSchedule(row="held", blocks=16), "at most 8 blocks"),
-        (CudaSchedule(row="chained", staged=2), "cannot be staged"),
+        (CudaSchedule(row="chained", staged=2), "`staged` is 0 or 1"),
+        (CudaSchedule(row="held", staged=1), "cannot be staged"),
         (CudaSchedule(1024, 1, 16, staged=64), "shared memory"),
     ],
 )

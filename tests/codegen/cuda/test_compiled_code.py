@@ -13,6 +13,7 @@ QUICK = (
     "softmax r=131072 n=1024 float32",
     "logsumexp r=2048 n=65536 float32",
     "linear_recurrence b=1 t=134217728 float32",
+    "linear_recurrence b=1 t=8388608 d=16 bfloat16",
     "selective_scan b=8 d=2048 t=4096 s=16 bfloat16",
     "selective_scan backward b=8 d=2048 t=4096 s=16 float32",
 )
@@ -22,8 +23,7 @@ QUICK = (
 def test_benchmark_kernels_are_lean(case):
     found = report(compiled_case(case, "sm_90"))
     assert (found.spill_bytes, found.float_atomics) == (0, 0)
-    four_halves_across = case.operation == "linear_recurrence" and "d" in case.sizes and case.dtype == "bfloat16"
-    assert found.load_bits >= (64 if four_halves_across else 128)
+    assert found.load_bits == 128
     assert found.writes == (case.operation not in ("logsumexp", "cross_entropy", "attention") or case.backward)
     if (case.operation, case.backward) == ("selective_scan", True):
         assert found.exps == 2  # One on the way to the checkpoints, and one in the replay.

@@ -80,6 +80,7 @@ def test_threads_along_the_sweep(kind, reverse):
     [
         CudaSchedule(32, 1, 4, rows=4, prefetch=True),
         CudaSchedule(64, 8, 4, "chained", rows=4),
+        CudaSchedule(64, 8, 4, "chained", rows=2, staged=1),
         slow(CudaSchedule(128, 16, 4, rows=4)),
         slow(CudaSchedule(32, 1, 4, "split", blocks=8, rows=2)),
         slow(CudaSchedule(256, 256, 4, "chained")),
@@ -195,3 +196,9 @@ def test_constants_and_cancellation_reach_the_source_untouched():
     shifted, cancelled = kernel.compile(x, target="sm_90").simulate(x)
     np.testing.assert_array_equal(shifted, [0.1234567890123456789, np.inf])
     np.testing.assert_array_equal(cancelled, [0, np.nan])
+
+
+def test_integer_constants_wrap():
+    x = np.arange(-20, 20, dtype=np.int32)
+    kernel = sf.kernel("n -> n")(lambda x: sf.gcd(x, 12))
+    np.testing.assert_array_equal(kernel.compile(x, target="sm_90").simulate(x), np.gcd(x, 12))
