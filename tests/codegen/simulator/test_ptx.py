@@ -82,6 +82,6 @@ def test_an_unknown_instruction_is_refused_and_not_guessed(instruction):
 
 
 def test_comments_are_not_code_and_lines_keep_their_numbers():
-    source = '// asm("bad;");\n/* __shared__ int a[2];\n*/ asm("barrier.cluster.wait;"\n ::: "memory");\nconst char* s = "//";'
-    lines = translate(source).splitlines()
+    source = '// asm("bad;");\n/* __shared__ int a[2];\n*/ asm("barrier.cluster.wait;"\n ::: "memory");\n'
+    lines = translate(source + 'const char* s = "//";').splitlines()
     assert "wait_for_cluster" in lines[2] and lines[4] == 'const char* s = "//";' and "shared" not in "".join(lines)
