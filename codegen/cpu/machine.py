@@ -236,8 +236,18 @@ class VectorLanes:
         return self.machine.shuffle([value], [source(lane) for lane in range(self.width)])
 
     def choose(self, test: LaneFunction, if_set: Value, if_zero: Value) -> Value:
-        sides = self.machine.alike(if_set, if_zero, lanes=self.width)
-        return self.machine.shuffle(sides, [lane if test(lane) else lane + self.width for lane in range(self.width)])
+        machine, sides = self.machine, self.machine.alike(if_set, if_zero, lanes=self.width)
+        pattern = [bool(test(lane)) for lane in range(self.width)]
+        register = min(machine.target.vector_bytes // dtypes.itemsize(sides[0].dtype), self.width)
+        repeats = register > 1 and pattern == pattern[:register] * (self.width // register)
+        if machine.masks_are_free and sides[0].is_float and repeats:
+            # LLVM folds a mask into the instruction before it, but only one that it does not know.
+            zero = (machine.arguments >> 62).to("int32")
+            flags = test(machine.ramp(machine.const(0, "int32"), register)) > zero
+            starts = range(0, self.width, register)
+            pieces = ([machine.shuffle([side], range(at, at + register)) for side in sides] for at in starts)
+            return machine.shuffle([machine.select(flags, *piece) for piece in pieces], range(self.width))
+        return machine.shuffle(sides, [lane if chosen else lane + self.width for lane, chosen in enumerate(pattern)])
 
 
 def assemble(functions: Sequence[Any], target: Target) -> tuple[bytes, str]:
