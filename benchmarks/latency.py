@@ -59,10 +59,14 @@ def start_up() -> None:
 def overhead() -> None:
     x, cache = np.ones((1, 8), np.float32), np.ones((1, 2, 2048, 64), np.float32)
     tensor, softmax = torch.from_numpy(x), sf.ops.softmax
+    keys, shapes = torch.ones(1, 2, 4, 16), ((1, 4, 16), (1, 4), (1, 4), (4, 16), (1, 16), (1, 16), (4,), (1, 4))
+    step = [-torch.ones(shape) for shape in shapes]
     runs = {
         "Softmax of 8 numbers, NumPy": partial(softmax, x),
         "The same, torch": partial(softmax, tensor),
         "The same by `torch.softmax`": partial(torch.softmax, tensor, -1),
+        "Decoding attention over 4 keys, torch": partial(sf.ops.attention, keys[:, :, :1], keys, keys),
+        "A Mamba step of 4 channels, with 8 tensors": partial(sf.ops.selective_state_update, *step, dt_softplus=True),
     }
     for name, seconds in interleaved(runs, 2, rounds=15).items():
         print(f"| {name} | {seconds * 1e6:.1f} us |")

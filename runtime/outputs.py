@@ -53,16 +53,11 @@ def _outline(item: Any) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-def fill(destinations: Sequence[Any], results: Any) -> Any:
-    """Copies the leading results to their destinations, and gives the others."""
-    results = listed(results)
-    for destination, source in zip(destinations, results, strict=False):
-        if is_tensor(destination):
-            destination.detach().copy_(source if is_tensor(source) else sys.modules["torch"].from_numpy(source))
-        else:
-            destination[...] = source.numpy() if is_tensor(source) else source
-    rest = results[len(destinations) :]
-    return rest[0] if len(rest) == 1 else tuple(rest)
+def fill(destination: Any, result: Any) -> None:
+    if is_tensor(destination):
+        destination.detach().copy_(result if is_tensor(result) else sys.modules["torch"].from_numpy(result))
+    else:
+        destination[...] = result.numpy() if is_tensor(result) else result
 
 
 def wrong_count(kernel: str, given: int, results: int) -> ArgumentError:

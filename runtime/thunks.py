@@ -4,6 +4,7 @@ A thunk takes `(args, kwargs, out)`. It checks that they are like those it was m
 allocates and launches. Its source holds only names made here: every value, and every keyword, is looked up.
 """
 
+import ctypes
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
@@ -63,21 +64,18 @@ class _Source:
         if item is None or isinstance(item, bool | int | float):
             self.miss_if(kind, *([f"not -2**63 <= {name} < 2**63"] if type(item) is int else []))
             return f"int({name})" if isinstance(item, bool) else name
-        same = [f"{name}.{field} != {self.value(getattr(item, field))}" for field in ("dtype", "shape")]
         if isinstance(item, np.ndarray):
-            self.miss_if(kind, *same, f"{name}.strides != {self.value(item.strides)}")
+            fields = ("dtype", "shape", "strides")
+            self.miss_if(kind, *(f"{name}.{field} != {self.value(getattr(item, field))}" for field in fields))
             address = self.local(self.address(name, item))
             if item.size:
                 self.miss_if(f"{address} % {item.dtype.alignment}")
             return address
-        self.miss_if(
-            kind,
-            f"{name}.is_nested or {name}.layout is not {self.value(item.layout)}",
-            *same,
-            f"{name}.stride() != {self.value(item.stride())}",
-            f"not {name}.is_cpu" if item.is_cpu else f"{name}.device != {self.value(item.device)}",
-            f"{name}.is_neg() or {name}.is_conj()" if item.is_complex() else f"{name}.is_neg()",
+        # What torch.compile checks with: type, dtype, device, layout, flags, shape and strides in one call.
+        guard = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
+            item, dynamic_dims_sizes=None, dynamic_dims_strides=None
         )
+        self.miss_if(f"not {self.value(guard.check)}({name})")
         return self.local(self.address(name, item))
 
     def overlap(self, first: str, first_is: Like, second: str, second_is: Like) -> str:
@@ -87,12 +85,27 @@ class _Source:
             return ""
         return f"{self.value(low - other_high)} < {second} - {first} < {self.value(high - other_low)}"
 
-    def launch_fresh(self, problem: Problem, run: Run, addresses: Sequence[str]) -> str:
+    def changed(self, name: str) -> str:
+        """Tells autograd that a tensor has been written."""
+        return f"{self.value(sys.modules['torch']._C._increment_version)}(({name},))"
+
+    def fill(self, name: str, place: str, destination: Like, result: str, source: Like) -> None:
+        if destination == source and source.holder == "numpy":
+            self.lines.append(f"{name}[...] = {result}")
+        elif (
+            destination == source and source.device == "cpu"
+        ):  # torch's copy would wake threads that compete with ours.
+            move = f"{self.value(ctypes.memmove)}({place}, {result}.data_ptr(), {source.byte_range()[1]})"
+            self.lines += [move, self.changed(name)]
+        else:
+            self.lines.append(f"{self.value(outputs.fill)}({name}, {result})")
+
+    def launch_fresh(self, problem: Problem, run: Run, addresses: Sequence[str]) -> list[str]:
         results = [self.local(f"{self.value(allocator(result))}()") for result in problem.results.values()]
         torch = next(iter(problem.results.values())).holder == "torch"
         places = [f"{name}.data_ptr()" if torch else ADDRESS_OF.format(name) for name in results]
         self.lines.append(f"{self.value(run)}({', '.join([*addresses, *places])})")
-        return results[0] if len(results) == 1 else f"({', '.join(results)})"
+        return results
 
 
 def thunk(
@@ -120,7 +133,7 @@ def thunk(
             source.constant(names[name], value)
     addresses = [passed[name] for name in problem.arguments]
     if out is None and not spec.updates:
-        source.lines.append(f"return {source.launch_fresh(problem, bind(problem), addresses)}")
+        source.lines.append(f"return {', '.join(source.launch_fresh(problem, bind(problem), addresses))}")
         return source.function("args", "kwargs", "out")
 
     # Results that the caller provides are written directly, or through fresh arrays if they overlap an input.
@@ -143,18 +156,15 @@ def thunk(
             zip(addresses, problem.arguments.values(), strict=True), zip(places, outs.values(), strict=True)
         )
         tests = [test for argument, result in pairs if (test := source.overlap(*argument, *result))]
-        bump = [
-            f"{source.value(sys.modules['torch'].autograd.graph.increment_version)}({name})"
-            for name, item in given
-            if is_tensor(item)
-        ]
+        bump = [source.changed(name) for name, item in given if is_tensor(item)]
         direct = (
             f"{source.value(_lazily(lambda: bind(spec.problem(described, outs))))}({', '.join([*addresses, *places])})"
         )
         source.lines.append(f"if not ({' or '.join(tests) or 'False'}): {'; '.join([direct, *bump, 'return out'])}")
-    results = source.launch_fresh(problem, _lazily(lambda: bind(problem)), addresses)
-    rest = source.local(f"{source.value(outputs.fill)}(({', '.join(name for name, _ in written)},), {results})")
-    source.lines.append(f"return {rest if out is None else 'out'}")
+    results = source.launch_fresh(problem, bind(problem) if updated else _lazily(lambda: bind(problem)), addresses)
+    for (name, _), place, position, result in zip(written, places, outs, results, strict=False):
+        source.fill(name, place, outs[position], result, problem.results[position])
+    source.lines.append(f"return {'out' if out is not None else ', '.join(results[len(written) :]) or '()'}")
     return source.function("args", "kwargs", "out")
 
 

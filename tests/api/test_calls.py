@@ -72,6 +72,16 @@ def test_a_repeated_call_reads_its_own_arguments():
         assert_close(scaled(x, weight=weight, gain=seed + 0.5)[1], x.astype(float) @ weight * (seed + 0.5))
 
 
+def test_a_repeated_call_sees_how_a_tensor_differs():
+    pairs = torch.complex(torch.ones(2, 2), torch.arange(4.0).view(2, 2))
+    for x in (pairs, pairs.conj(), pairs.T, pairs.imag, pairs.conj().imag, pairs.imag.double(), pairs.imag[:1]):
+        assert torch.equal(sf.ops.cumsum(x), x.cumsum(-1))
+    with torch.inference_mode():
+        assert sf.ops.cumsum(torch.ones(2)).tolist() == [1, 2]
+    with pytest.raises(sf.ArgumentError, match="sparse"):
+        sf.ops.cumsum(torch.ones(2).to_sparse())
+
+
 def test_a_new_number_does_not_recompile(kernels_loaded):
     for gain in (0.5, 3.0, np.float32(1.5), np.float64(-2)):
         running, total = scaled(X, X[0], gain)

@@ -153,7 +153,7 @@ class Driver:
 class Tensor:
     """A NumPy array that claims to be on a device."""
 
-    layout, is_nested, is_cpu = "torch.strided", False, False
+    layout, is_nested = "torch.strided", False
 
     def __init__(self, array, device):
         self.array, self.device, self.shape, self.dtype = array, device, array.shape, array.dtype
@@ -167,10 +167,15 @@ class Tensor:
     def resolve_conj(self):
         return self
 
-    def is_conj(self):
-        return False
+    resolve_neg = resolve_conj
 
-    resolve_neg, is_neg, is_complex = resolve_conj, is_conj, is_conj
+
+def guard(tensor, **options):
+    def facts(tensor):
+        return type(tensor) is Tensor and (tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+
+    expected = facts(tensor)
+    return SimpleNamespace(check=lambda other: facts(other) == expected)
 
 
 def poisoned(shape, strides, dtype, device):
@@ -196,5 +201,6 @@ def install():
     torch.empty = lambda count, dtype, device: poisoned((count,), (1,), dtype, device)
     torch.device = lambda *words: ":".join(map(str, words))
     torch._C = SimpleNamespace(_cuda_getCurrentRawStream=lambda device: torch.streams[device])
+    torch._C._dynamo = SimpleNamespace(guards=SimpleNamespace(TensorGuards=guard))
     torch.cuda = SimpleNamespace(is_initialized=lambda: True, current_device=lambda: 1)
     return driver, torch
