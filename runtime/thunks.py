@@ -162,8 +162,8 @@ def thunk(
         )
         source.lines.append(f"if not ({' or '.join(tests) or 'False'}): {'; '.join([direct, *bump, 'return out'])}")
     results = source.launch_fresh(problem, bind(problem) if updated else _lazily(lambda: bind(problem)), addresses)
-    for (name, _), place, position, result in zip(written, places, outs, results, strict=False):
-        source.fill(name, place, outs[position], result, problem.results[position])
+    for (name, _), place, position, fresh in zip(written, places, outs, results, strict=False):
+        source.fill(name, place, outs[position], fresh, problem.results[position])
     source.lines.append(f"return {'out' if out is not None else ', '.join(results[len(written) :]) or '()'}")
     return source.function("args", "kwargs", "out")
 
