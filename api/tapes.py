@@ -23,7 +23,7 @@ class Tape:
         """`wanted` are the places of the items that need gradients."""
         spec, self.keywords = caller.spec, tuple(keywords)
         values = spec.gather(*split(items, keywords))
-        names = [*list(values)[: len(items) - len(keywords)], *keywords]
+        names = _names(values, len(items) - len(keywords), keywords)
         self.derivative = derivative = caller.derivative(values, [names[at] for at in wanted])
         self.forward, self.backward = caller.forward_of(derivative), caller.backward_of(derivative)
         self.wanted = [names.index(name) for name in derivative.backward.mirrors]
@@ -41,6 +41,11 @@ class Tape:
         return gradients
 
 
+def _names(values: Mapping[str, Any], positional: int, keywords: Sequence[str]) -> list[str]:
+    """The parameter of each item."""
+    return [*list(values)[:positional], *keywords]
+
+
 def split(items: Sequence[Any], keywords: Sequence[str]) -> tuple[Sequence[Any], dict[str, Any]]:
     if not keywords:
         return items, {}
@@ -54,7 +59,7 @@ def returned(results: Sequence[Any]) -> Any:
 def vjp(caller: Caller, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, Callable[..., tuple[Any, ...]]]:
     spec, keywords = caller.spec, tuple(kwargs)
     values = spec.gather(args, kwargs)
-    names = [*list(values)[: len(args)], *keywords]
+    names = _names(values, len(args), keywords)
     items = [values[name] for name in names]
     arrays = [at for at, name in enumerate(names) if name in spec.array_names and items[at] is not None]
     tape = Tape(caller, items, keywords, [at for at in arrays if is_differentiable(describe(items[at]).dtype)])

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from fractions import Fraction
+from typing import Literal
 
 from scanfold.dsl.ir import Const, Node, State, is_map, plain_merge, walk
 from scanfold.dsl.merges import is_float
@@ -23,11 +24,11 @@ def vanishes(node: Node) -> bool:
     return not forms[node]
 
 
-def is_plain_sum(node: Node) -> bool:
-    """Whether a node is the sum of its fold's only element, from 0."""
-    if not isinstance(node, State) or node.view != "final" or node.dtype == "bool":
+def is_total(node: State, primitive: Literal["add", "maximum", "minimum"]) -> bool:
+    """Whether a state is a plain reduction of floats, such as `ir.total` makes."""
+    if node.view != "final" or not is_float(node):
         return False
-    plain = plain_merge("add", node.dtype)
+    plain = plain_merge(primitive, node.dtype)
     return node.fold.merge.results == plain.results and node.fold.initial == plain.identity
 
 
@@ -42,7 +43,7 @@ def _form(node: Node, forms: dict[Node, Form]) -> Form | None:
         return _product(*args) if is_map(node, "and") else _complement(_product(*map(_complement, args)))
     if not is_float(node):
         return None
-    if isinstance(node, State) and is_plain_sum(node):
+    if isinstance(node, State) and is_total(node, "add"):
         return _summed(forms[node.fold.elements[0]], node.fold.axis)
     if is_map(node, "add", "sub"):
         return _sum([args[0], _scaled(args[1], 1 if is_map(node, "add") else -1)])

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import reduce
+from typing import Literal
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Const, Map, Node, apply, cast, const, is_const, is_map, walk
 
+Extreme = Literal["maximum", "minimum"]
+EXTREMES: tuple[Extreme, ...] = ("maximum", "minimum")
 Form = dict[Node | None, Node]  # Each variable's coefficient, and under None the rest. What is absent is left out.
 
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
+from scanfold.dsl.cancellation import is_total
 from scanfold.dsl.ir import (
     Const,
     Fold,
@@ -16,16 +16,14 @@ from scanfold.dsl.ir import (
     const,
     is_const,
     is_map,
-    plain_merge,
     substitute,
     total,
     walk,
 )
 from scanfold.dsl.lemmas import Lemma
+from scanfold.dsl.linear_forms import EXTREMES
 from scanfold.dsl.one_pass_merges import Moment, Moments, Pivot
 from scanfold.dsl.one_pass_terms import Expansion, expand
-
-_EXTREMES: tuple[Literal["maximum", "minimum"], ...] = ("maximum", "minimum")
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ def derive(roots: Sequence[Node], axis: str) -> Derivation | None:
     for node in walk(roots):
         levels[node] = max((levels[arg] for arg in node.args), default=0)
         if isinstance(node, State) and node.view == "final" and node.fold.axis == axis:
-            found = _expanded(node, levels) if levels[node] and _is_plain(node, "add") else None
+            found = _expanded(node, levels) if levels[node] and is_total(node, "add") else None
             if found is None:
                 levels[node] += 1
             else:
@@ -115,13 +113,6 @@ def _fold(
     return state, [(fields[0], *(fields[state.field(moment)] for moment in own)) for own in wanted]
 
 
-def _is_plain(state: State, primitive: Literal["add", "maximum", "minimum"]) -> bool:
-    if not state.dtype.startswith("float"):
-        return False
-    plain = plain_merge(primitive, state.dtype)
-    return state.fold.merge.results == plain.results and state.fold.initial == plain.identity
-
-
 def _elementwise(root: Node, *stops: Node) -> list[Node]:
     return list(walk([root], lambda node: not isinstance(node, Map) or node in stops))
 
@@ -145,8 +136,8 @@ def _pivots(summand: Node, late: set[Node], axis: str) -> Iterator[tuple[Pivot, 
     """The user's own extremes first. Any key that a total is taken from will do for a polynomial."""
     nodes = [node for node in _elementwise(summand) if node in late]
     for node in nodes:
-        for primitive in _EXTREMES:
-            if isinstance(node, State) and node.fold.axis == axis and _is_plain(node, primitive):
+        for primitive in EXTREMES:
+            if isinstance(node, State) and node.fold.axis == axis and is_total(node, primitive):
                 (key,) = node.fold.elements
                 yield Pivot(key, primitive), node
                 if primitive == "maximum" and is_map(key, "abs"):

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 
 from scanfold.dsl.claims import Claim, Field
 from scanfold.dsl.ir import Leader, Merge, Node, apply, cast, const, is_const, is_map, operands, where
+from scanfold.dsl.linear_forms import Extreme
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Pivot:
     """The extreme of `key`, called m. Each element is z = key - m away from it, or if it `divides`, z = key / m."""
 
     key: Node
-    primitive: Literal["maximum", "minimum"]
+    primitive: Extreme
     divides: bool = False
 
 

@@ -25,10 +25,10 @@ from scanfold.dsl.ir import (
     where,
 )
 from scanfold.dsl.lemmas import Lemma, Settle
-from scanfold.dsl.linear_forms import OutsideFamily, all_equal, dependents, domain, is_widening
+from scanfold.dsl.linear_forms import EXTREMES, OutsideFamily, all_equal, dependents, domain, is_widening
 from scanfold.dsl.polynomials import TooLong
 from scanfold.dsl.recurrence_extremes import clamped, with_signs_apart
-from scanfold.dsl.recurrence_forms import EXTREMES, Block, Composition, Nodes, OnNan, split
+from scanfold.dsl.recurrence_forms import Block, Composition, Nodes, OnNan, split
 from scanfold.dsl.recurrence_fractions import fractional
 from scanfold.dsl.recurrence_matrices import affine, tropical
 from scanfold.dsl.reference import function_of

@@ -7,8 +7,8 @@ from functools import reduce
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Const, Merge, Node, apply, const, is_const, is_map, operands, where
-from scanfold.dsl.linear_forms import OutsideFamily, dependents, is_widening, linear_form
-from scanfold.dsl.recurrence_forms import EXTREMES, Block, Composition, Nodes
+from scanfold.dsl.linear_forms import EXTREMES, OutsideFamily, dependents, is_widening, linear_form
+from scanfold.dsl.recurrence_forms import Block, Composition, Nodes
 
 _MOST_BRANCHES = 256
 

@@ -6,11 +6,9 @@ from typing import Literal
 
 from scanfold.dsl.ir import Merge, Node, Operand, apply, const, is_map, substitute, walk, where
 from scanfold.dsl.lemmas import Lemma
-from scanfold.dsl.linear_forms import OutsideFamily, dependents
+from scanfold.dsl.linear_forms import Extreme, OutsideFamily, dependents
 
 Nodes = tuple[Node, ...]
-Extreme = Literal["maximum", "minimum"]
-EXTREMES: tuple[Extreme, ...] = ("maximum", "minimum")
 OnNan = Literal["nan", "state", "input"]  # What a step's one selection gives when it compares with a NaN.
 _MOST_CASES = 64
 

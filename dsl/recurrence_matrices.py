@@ -8,10 +8,10 @@ from itertools import product
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Merge, Node, Operand, apply, const, is_const, is_map, operands, plain_merge, walk, where
-from scanfold.dsl.linear_forms import Form, OutsideFamily, combined, linear_form
+from scanfold.dsl.linear_forms import Extreme, Form, OutsideFamily, combined, linear_form
 from scanfold.dsl.polynomials import ONE, ZERO, Polynomial
 from scanfold.dsl.recurrence_extremes import outermost_extremes
-from scanfold.dsl.recurrence_forms import Block, Composition, Extreme, Nodes
+from scanfold.dsl.recurrence_forms import Block, Composition, Nodes
 
 Place = tuple[int, int]
 Matrix = dict[Place, Polynomial]

@@ -11,11 +11,11 @@ from scanfold.dsl.errors import Line, ProofError, spec_error
 from scanfold.dsl.functions import cast, resolve_axis
 from scanfold.dsl.ir import Fold, Map, Node, View, const, is_map, substitute, walk, where
 from scanfold.dsl.lemmas import Settle
-from scanfold.dsl.linear_forms import dependents, is_widening, with_zeros_folded
+from scanfold.dsl.linear_forms import EXTREMES, dependents, is_widening, with_zeros_folded
 from scanfold.dsl.printing import merge_formulas
 from scanfold.dsl.proofs import Proof
 from scanfold.dsl.recurrence_blocks import MOST_COUPLED, solve
-from scanfold.dsl.recurrence_forms import EXTREMES, Composition, Nodes
+from scanfold.dsl.recurrence_forms import Composition, Nodes
 from scanfold.dsl.recurrence_steps import Step, Traced
 from scanfold.dsl.values import Scope, as_value, current_scope, tracing
 
@@ -125,7 +125,7 @@ def _derive(step: Step, traced: Traced, settle: Settle, axis: str, reverse: bool
             zeros: dict[Node, Node] = {own: const(0, own.dtype) for own in (traced.variables[at] for at in fields)}
             results = substitute((traced.results[field] for field in fields), known)
             results = tuple(where(reset, with_zeros_folded(result, zeros), result) for result in results)
-            operator = _proved_operator(step, [traced.results[field] for field in fields], results, (*zeros,), settle)
+            operator = _proved_operator(step, traced, fields, results, settle)
             start = operator.start([traced.initial[field] for field in fields])
             fold = Fold(operator.merge, axis, operator.elements, start, reverse)
             for view, states in views.items():
@@ -146,11 +146,11 @@ def _derive(step: Step, traced: Traced, settle: Settle, axis: str, reverse: bool
     return chained(groups)
 
 
-def _proved_operator(step: Step, written: Sequence[Node], results: Nodes, own: Nodes, settle: Settle) -> Composition:
-    """`written` are the results as they were traced, which know the user's lines."""
-    solved = solve(results, own, settle)
+def _proved_operator(step: Step, traced: Traced, fields: Sequence[int], results: Nodes, settle: Settle) -> Composition:
+    """`results` are those of `fields`, with the earlier folds' states and the resets put in."""
+    solved = solve(results, tuple(traced.variables[field] for field in fields), settle)
     if solved is None:
-        reason, line = _reason(written, own)
+        reason, line = _reason(traced, fields)
         raise _Refusal(StepProof("refuted", None, advice=(reason, _FAMILIES), name=step.name, line=line or step.line))
     operator, lemmas = solved
     if not all(settle(lemma) for lemma in lemmas):
@@ -185,14 +185,17 @@ def _is_one_system(traced: Traced, groups: Sequence[Sequence[int]]) -> bool:
     return chained and not selects and all(reads[group[0]] & set(group) for group in groups)
 
 
-def _reason(results: Sequence[Node], variables: Nodes) -> tuple[str, Line | None]:
-    """Why no family fits, and the line that shows it."""
-    inside = dependents(results, variables)
+def _reason(traced: Traced, fields: Sequence[int]) -> tuple[str, Line | None]:
+    """Why no family fits these fields, and the line that shows it."""
+    variables = [traced.variables[field] for field in fields]
+    inside = dependents([traced.results[field] for field in fields], variables)
     arithmetic = ("add", "sub", "neg", "mul", "div", "where", "lt", "le", "eq", "ne", "not", "and", "or", *EXTREMES)
     for node in inside:
         if isinstance(node, Fold):
             return f"it reduces or scans the state over `{node.axis}`, which mixes its elements", None
         if isinstance(node, Map) and not is_map(node, *arithmetic) and not is_widening(node):
+            if len({traced.names[field] for field in fields}) < len(fields):  # The user wrote none of its real parts.
+                return "the state is complex, and the step is not affine in it", None
             return f"the state passes through `{node.primitive}`", node.line
     if len(variables) > MOST_COUPLED:
         return f"{len(variables)} real fields feed each other, and the limit is {MOST_COUPLED}", None

@@ -11,7 +11,7 @@ from functools import reduce
 
 import numpy as np
 
-from scanfold.dsl.cancellation import is_plain_sum
+from scanfold.dsl.cancellation import is_total
 from scanfold.dsl.ir import (
     Const,
     Fold,
@@ -72,7 +72,7 @@ class Cut:
             return local.get(node) or where(self.place.first, node, const(0, node.dtype))
 
         for node in walk([root], lambda node: self.axis in node.axes):
-            if isinstance(node, State) and is_plain_sum(node):
+            if isinstance(node, State) and is_total(node, "add"):
                 fold = node.fold
                 if fold.axis == self.axis:
                     local[node] = State(replace(fold, merge=replace(fold.merge, name=_SHARE)), 0, "final")
@@ -146,7 +146,8 @@ def _totals(fold: Fold, live: Sequence[int]) -> dict[int, Node]:
     merge, states = fold.merge, _precise(fold).states("final")
     totals = {field: states[field] for field in live}
     floats = [field for field in live if is_float(states[field])]
-    if merge.leader or not any(is_map(node, "mul", "div") for node in walk(merge.results[field] for field in floats)):
+    operations = walk(merge.results[field] for field in floats)
+    if merge.leader or not any(is_map(node, "add", "sub", "mul", "div") for node in operations):
         return totals
     doubts: list[tuple[int, Node]] = []
     for field in floats:

@@ -266,6 +266,7 @@ def test_check_finds_the_inputs_that_must_be_flags():
         (lambda h, x: sf.tanh(0.5 * h + x), "the state passes through `tanh`"),
         (lambda h, x: x * h * (1 - h), "multiplied by itself"),
         (lambda h, x: (h + x / h) / 2, "in a divisor"),
+        (lambda h, x: 1j / (h + x), "the state is complex"),
         (lambda h, x: sf.where(h > 1, 0, h + x), "decides a `where`"),
         (lambda h, x: sf.maximum(0.5 * h, h + x), "each in its own way"),
         (lambda s, x: (s[0] * s[1] + x, s[0]), "multiplied by itself"),
