@@ -1,18 +1,21 @@
 """The kernels that one rank runs between the exchanges of a sharded call."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
 from scanfold.derived import derived_spec, pattern_of, result_nodes, value_of
-from scanfold.dsl.ir import Array, Input, Node, Program
+from scanfold.dsl.ir import Array, Input, Node, Program, const
 from scanfold.dsl.signatures import Pattern, Signature
 from scanfold.dsl.values import Value
-from scanfold.runtime.dispatch import Dispatcher
+from scanfold.runtime.dispatch import Dispatcher, resolve_target
 from scanfold.runtime.outputs import listed
-from scanfold.runtime.specs import Spec
+from scanfold.runtime.specs import Problem, Spec
+from scanfold.schedules.choice import Choices
+from scanfold.schedules.launches import Redo
 from scanfold.schedules.shards import DOUBTS, Cut, Place, Slot
+from scanfold.schedules.steps import Solution
 
 _PLACE = {"offset": "int64", "length": "int64", "first": "bool", "last": "bool"}
 Arrays = dict[Slot, Any]
@@ -68,6 +71,16 @@ def outline(program: Program, signature: Signature, positions: Sequence[int], ax
     return Outline(signature, tuple(exchanged), tuple(zip(positions, stages.values(), strict=True)), shared)
 
 
+class _InOrder(Dispatcher):
+    """Redoes every row as the loop does. A rank cannot see that what it loses to underflow grows back on another."""
+
+    def solve(self, problem: Problem) -> Solution:
+        choices = Choices(problem.program, problem.sizes, resolve_target(None, problem.device))
+        always = const(True, "bool")
+        choices.launches = tuple(replace(launch, redo=Redo(always, launch.stores)) for launch in choices.launches)
+        return choices.solve()
+
+
 class Stages:
     """Each takes the rank's place, then states by slot, and then the kernel's own arguments."""
 
@@ -76,6 +89,7 @@ class Stages:
         self.states = [item for item in outline.exchanged if item.slot[1] != DOUBTS]
         self.ranks = "rank" + "_" * max(map(len, outline.signature.axes), default=0)
         self._sweeps = [self._sweeping(level) for level in range(outline.levels + 1)]
+        self._sweeps_in_order = [_InOrder(sweep.spec) for sweep in self._sweeps]
         self._merges = [self._merging(level) for level in range(1, outline.levels + 1)]
 
     def at(self, level: int) -> list[Exchanged]:
@@ -89,10 +103,12 @@ class Stages:
         finals: Arrays,
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
+        in_order: bool,
     ) -> tuple[Arrays, dict[int, Any]]:
         """The slice's states for the next level, and the results of this stage by position."""
         known = [table.get(item.slot) for table in (starts, finals) for item in self.states]
-        outputs = iter(listed(self._sweeps[level]((*place, *known, *args), kwargs)))
+        run = (self._sweeps_in_order if in_order else self._sweeps)[level]
+        outputs = iter(listed(run((*place, *known, *args), kwargs)))
         results = {position: next(outputs) for position, stage in self.outline.results if stage == level}
         return {item.slot: next(outputs) for item in self.at(level + 1)}, results
 

@@ -114,8 +114,8 @@ class _Collective:
         finals: Arrays = {}
         results: dict[int, Any] = {}
 
-        def sweep(level: int) -> Arrays:
-            totals, found = plan.sweep(level, place, starts, finals, args, kwargs)
+        def sweep(level: int, in_order: bool = False) -> Arrays:
+            totals, found = plan.sweep(level, place, starts, finals, args, kwargs, in_order)
             results.update(found)
             return dict(zip(totals, self.ranks.gather(list(totals.values())), strict=True)) if totals else {}
 
@@ -128,8 +128,8 @@ class _Collective:
                 continue
             # Each round hands the true state on by one rank, so that no product is formed apart from it.
             items = [item for item in plan.at(level + 1) if item.slot[1] != DOUBTS]
-            for turn in range(count):
-                gathered = sweep(level) if turn else gathered
+            for _ in range(count):
+                gathered = sweep(level, in_order=True)
                 starts |= {
                     item.slot: gathered[item.slot][(rank + (1 if item.reverse else -1)) % count] for item in items
                 }

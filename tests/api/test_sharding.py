@@ -136,6 +136,17 @@ def test_a_product_out_of_range_that_the_loop_never_has_is_not_used(run, a, b, r
     check(run, "linear_recurrence", "t", (3, 3, 3), arrays, {"reverse": reverse, "return_final": True}, backward=False)
 
 
+def test_a_compiled_slice_keeps_a_state_that_only_a_later_slice_makes_grow(run):
+    arrays = {"a": np.array([1, 1e-200, 1e-200, 1e200, 1e100]), "b": np.array([1e200, 0, 0, 0, 0])}
+    slices = [{key: shards.cut(x, 0, (1, 2, 2), rank) for key, x in arrays.items()} for rank in range(3)]
+    found = run(3, shards.run_sharded, "linear_recurrence", "t", slices, None, {}, True)
+    np.testing.assert_allclose(found[2][0][0], [1, 1e100])
+
+
+def test_a_sum_that_overflows_only_within_a_slice_is_not_used(run):
+    check(run, "cumsum", "n", (1, 2, 1), {"x": np.array([-1.5e308, 1.5e308, 1.5e308, -1e308])}, backward=False)
+
+
 def test_traffic_does_not_depend_on_the_length(run):
     short, long = (check(run, "selective_scan", "t", (n, n), mamba(2 * n), MAMBA) for n in (2, 30))
     assert 0 < short == long
@@ -144,6 +155,11 @@ def test_traffic_does_not_depend_on_the_length(run):
 @pytest.mark.parametrize("compiled", [False, slow(True)])
 def test_the_examples_agree_with_the_whole(run, compiled):
     assert np.max(run(3, shards.example_errors, compiled)) < 1e-10
+
+
+def test_the_manual_continues_its_scan_from_rank_to_rank(run):
+    expected = [4 * 0.01 * np.expm1(-rank) / np.expm1(-0.01) for rank in (1, 2, 3)]
+    assert run(3, shards.manual_result) == pytest.approx(expected, rel=1e-5)
 
 
 def test_numpy_arrays_and_out_work(run):

@@ -71,6 +71,14 @@ def on_numpy_and_into_out(rank, group):
     return kernel(np.ones(2)), out.tolist()
 
 
+def manual_result(rank, group):
+    """The first block of the manual's page, in the process group that is there already."""
+    code = (Path(__file__).parents[2] / "docs/sharding.md").read_text().split("```")[1].removeprefix("python")
+    with _running(compiled=False), patch("torch.distributed.init_process_group"):
+        exec(code, names := {})
+    return names["y"][0, 0, -1].item()
+
+
 def example_errors(rank, group, compiled):
     with _running(compiled):
         return [
