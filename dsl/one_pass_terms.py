@@ -1,10 +1,11 @@
 """Splits a summand that depends on earlier totals into moments, which do not, times coefficients that do."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from scanfold.dsl.ir import Node, Operand, apply, cast, const, is_const, is_map, walk, where
+from scanfold.dsl.ir import Const, Node, Operand, apply, cast, const, is_const, is_map, substitute, walk, where
 from scanfold.dsl.lemmas import Lemma
 from scanfold.dsl.linear_forms import OutsideFamily, dependents, domain, is_widening, linear_form, plus
 from scanfold.dsl.linear_forms import with_zeros_folded as substituted
@@ -80,6 +81,11 @@ def expand(summand: Node, pivot: Pivot, extreme: Node) -> Expansion | None:
     reader = _Reader(pivot, extreme, "float64" if polynomial else summand.dtype)
     try:
         terms = reader.read(summand)
+        # With no exp to weigh them down, keys far from the pivot cancel its offset, as in x = (x - m) + m.
+        cancels = polynomial or (reader.shifted and all(term.moment.rate is None for term in terms))
+        if cancels and reader.dtype != "float64":
+            reader = _Reader(pivot, extreme, "float64")
+            terms = reader.read(summand)
     except OutsideFamily:
         return None
     rates = {term.moment.rate for term in terms}
@@ -93,7 +99,7 @@ def expand(summand: Node, pivot: Pivot, extreme: Node) -> Expansion | None:
     if not fit:
         return None
     one = const(1, pivot.key.dtype)
-    expansion = Expansion(summand, extreme, one, pivot, tuple(terms), tuple(reader.doubts), polynomial)
+    expansion = Expansion(summand, extreme, one, pivot, tuple(terms), tuple(reader.doubts), cancels)
     if any(rate is not None and _sides(rate) for rate in rates):
         return _with_rate_in_key(expansion)
     sign = 1 if pivot.primitive == "maximum" else -1
@@ -124,6 +130,7 @@ class _Reader:
         self.base = pivot.key.args[0] if pivot.divides else pivot.key
         self.sign = where(self.base < 0, -self.one, 1)
         self.doubts: list[Node] = []
+        self.shifted = False  # Whether a key was measured from the pivot where the user did not measure it so.
         self.known: dict[Node, list[Term]] = {}
 
     def read(self, summand: Node) -> list[Term]:
@@ -151,14 +158,18 @@ class _Reader:
 
     def _centred(self, node: Node) -> list[Term]:
         """A node that is affine in the key is slope * z, and its value at the extreme. Otherwise no terms."""
+        key = Operand("key", 0, self.extreme.dtype)  # The slope is as precise as the offset that it may cancel.
         try:
-            form = {} if self.pivot.divides else linear_form(node, {self.base})
+            form = {} if self.pivot.divides else linear_form(substitute([node], {self.base: key})[0], {key})
         except OutsideFamily:
             return []
-        if self.base not in form or any(_sides(part) & VARYING for part in form.values()):
+        if key not in form or any(_sides(part) & VARYING for part in form.values()):
             return []
         offset = substituted(node, {self.base: self.extreme})
-        return [self._plain(form[self.base], 1), *([] if is_const(offset, 0) else [self._plain(offset)])]
+        if is_const(offset, 0):
+            return [self._plain(form[key], 1)]
+        self.shifted |= self.known.keys().isdisjoint(node.args)
+        return [self._plain(form[key], 1), self._plain(offset)]
 
     def _mixed(self, node: Node) -> Iterator[Term]:
         if not node.dtype.startswith("float"):
@@ -178,7 +189,9 @@ class _Reader:
             yield from (_with_data(term, where(flag, term.moment.data, 0)) for term in firsts[0])
             yield from (_with_data(term, where(flag, 0, term.moment.data)) for term in last)
         elif is_map(node, "exp", "exp2") and not self.pivot.divides:
-            yield self._exponential(node, last)
+            yield self._exponential(node, last, None if is_map(node, "exp") else 2)
+        elif is_map(node, "pow") and isinstance(fixed := node.args[0], Const) and not self.pivot.divides:
+            yield self._exponential(node, last, fixed.value)
         elif is_map(node, "log") and only and (rate := only.moment.rate) and only.moment == Moment(self.one, 0, rate):
             yield self._plain(rate, 1)
             yield from [] if only.coefficient is self.one else [self._plain(apply("log", only.coefficient))]
@@ -193,15 +206,16 @@ class _Reader:
         data = self.one if a.data is b.data is self.sign else a.data * b.data
         return Term(left.coefficient * right.coefficient, Moment(data, a.power + b.power, rate))
 
-    def _exponential(self, node: Node, exponent: Sequence[Term]) -> Term:
+    def _exponential(self, node: Node, exponent: Sequence[Term], base: float | None) -> Term:
+        """`base` is None for e."""
         parts = {term.moment: term.coefficient for term in exponent}
         slope, offset = parts.pop(Moment(self.one, 1), None), parts.pop(Moment(self.one), None)
-        if parts or slope is None:
+        if parts or slope is None or not (base is None or 0 < base < math.inf):
             raise OutsideFamily(node)
+        scale = self.one if base is None else apply("log", const(base, self.dtype))
         if offset is not None:
-            self.doubts.append(offset > _LARGEST_EXPONENT)
-        rate = slope if is_map(node, "exp") else slope * apply("log", const(2, self.dtype))
-        return self._plain(self.one if offset is None else node.rebuild([offset]), 0, rate)
+            self.doubts.append(offset * scale > _LARGEST_EXPONENT)
+        return self._plain(self.one if offset is None else node.rebuild([*node.args[:-1], offset]), 0, slope * scale)
 
     @staticmethod
     def _collected(terms: Sequence[Term]) -> list[Term]:

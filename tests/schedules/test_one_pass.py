@@ -39,6 +39,7 @@ EXPECTED = {
     "logsumexp_with_a_safe_maximum": lambda x: special.logsumexp(x, 1),
     "soft_minimum": lambda x: -special.logsumexp(-x, 1),
     "base_two": lambda x: sum_of_exps(x, 1 / (1.5 * np.log(2))),
+    "decibels": lambda x: sum_of_exps(x, 10 / np.log(10)),
     "fixed_temperature": lambda x: sum_of_exps(x, 0.7),
     "temperature_first": sum_of_exps,
     "temperature_last": sum_of_exps,
@@ -167,6 +168,13 @@ def test_a_row_in_parts_is_right(name):
 def test_a_row_in_parts_keeps_its_accuracy_at_any_scale(name, scale, offset):
     args = arguments(name, normal(2, 5000) * np.float32(scale) + np.float32(offset))
     np.testing.assert_allclose(split(KERNELS[name], *args)(*args), expected(name, args), rtol=2e-5)
+
+
+@pytest.mark.parametrize("combine", [lambda x, m: x / m, slow(lambda x, m: x - m * 1e-9)])
+def test_a_sum_that_is_not_measured_from_the_maximum_is_accurate_under_an_outlier(combine):
+    kernel, x = rows(lambda x: sf.sum(combine(x, sf.max(x, over="n")), over="n")), np.abs(normal(2, 50_000))
+    x[:, 7] = 3e4
+    np.testing.assert_allclose(split(kernel, x)(x), combine(x.astype(float), 3e4).sum(1), rtol=2e-6)
 
 
 def test_a_variance_counts_past_the_integers_of_float32():

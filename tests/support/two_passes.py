@@ -50,6 +50,11 @@ def base_two(x):
 
 
 @rows
+def decibels(x):
+    return sf.sum(10 ** (centred(x) / 10), over="n")
+
+
+@rows
 def fixed_temperature(x):
     return sf.sum(sf.exp(centred(x) / 0.7), over="n")
 
