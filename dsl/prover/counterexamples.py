@@ -42,7 +42,10 @@ def explain(laws: Laws, obligation: Obligation, point: Point) -> tuple[Counterex
         detail = f"It meets {trouble}."
     elif obligation.field is not None:
         compared = [state for _, state in obligation.sides] + [obligation.operands[0]]
-        detail = _hidden_difference(compared[0][obligation.field], compared[1][obligation.field], value)
+        amount = _hidden_difference(compared[0][obligation.field], compared[1][obligation.field], value)
+        name = next(field.name for field in claim.fields if obligation.field in field.parts)
+        place = f" in field {name}" if len(claim.fields) > 1 else ""
+        detail = f"They differ{place}{amount}." if place or amount else ""
     names = tuple(field.name for field in claim.fields)
     return Counterexample(obligation.law, states, sides, names, detail), culprit
 
@@ -80,7 +83,7 @@ def _hidden_difference(x: Extended, y: Extended, value: Evaluation) -> str:
         return ""
     if difference > abs(Fraction(first)) / 10**9:
         return ""
-    return f"They differ by {_DIGITS.divide(difference.numerator, difference.denominator):.2g}."
+    return f" by {_DIGITS.divide(difference.numerator, difference.denominator):.2g}"
 
 
 def _scalar(x: Extended, dtype: str, value: Evaluation) -> Scalar:

@@ -107,11 +107,18 @@ def _on_finite(primitive: str, args: list[Term], wrapping: str | None) -> Extend
             return Extended(value, undefined=terms.equal(b, NOUGHT))
         case "not":
             return Extended(-a - ONE)
+        case "and" if _is_mask(a) or _is_mask(b):  # The algebra knows a modulus, and no bits.
+            value, mask = (a, b) if _is_mask(b) else (b, a)
+            return Extended(terms.modulo(value, mask + ONE))
         case "and" | "or" | "xor":
             return Extended(function(f"bit{primitive}", a, b))
         case "shl" | "shr":
             return _shift(primitive, a, b, wrapping)
     return Extended(function(primitive, *args))
+
+
+def _is_mask(term: Term) -> bool:
+    return term.op == "number" and term.value > 0 and (term.value + 1).bit_count() == 1
 
 
 def _shift(primitive: str, x: Term, by: Term, wrapping: str | None) -> Extended:

@@ -4,6 +4,7 @@ The last is tried in float64 on seeded states. It is a report, and no part of th
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,34 @@ from numpy.typing import NDArray
 from scanfold.dsl import dtypes, merges
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Leader, Merge, const, is_map, walk
+from scanfold.dsl.prover.budget import OutOfTime
+from scanfold.dsl.prover.decisions import is_proved
 from scanfold.dsl.prover.laws import Laws
+from scanfold.dsl.prover.questions import Question
 from scanfold.dsl.reference import function_of
 
 States = list[NDArray[Any]]  # One array for each real field.
 _TRIALS, _DRAWS = 48, 2000
+_SECONDS_FOR_A_STATE = 0.1
 _SPECIALS = {"below": "-inf", "above": "inf", "nan": "NaN"}
 
 
 def notes_on(laws: Laws, leader: Leader | None) -> tuple[str, ...]:
     claim = laws.claim
+    if _has_no_states(laws):
+        return ("No state meets the invariant, so this proof says nothing, and no kernel can use the operator.",)
     lines = [*_coverage(laws), *_guards(claim), *_extremes(claim)]
     if leader:
         lines.append(
             f"Speed: {_named(claim, [leader.field])} merges as a {leader.primitive}; where it ties, the rest add."
         )
     return tuple(lines)
+
+
+def _has_no_states(laws: Laws) -> bool:
+    with suppress(OutOfTime):
+        return is_proved([Question((), ~laws.valid(laws.a))], laws.budget.part(_SECONDS_FOR_A_STATE))
+    return False
 
 
 def _named(claim: Claim, parts: list[int]) -> str:

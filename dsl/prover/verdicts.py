@@ -3,17 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
-from typing import Literal
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim
 from scanfold.dsl.ir import Leader
+from scanfold.dsl.linear_forms import EXTREMES
 from scanfold.dsl.prover.budget import Budget, OutOfTime
 from scanfold.dsl.prover.decisions import decide, is_proved
 from scanfold.dsl.prover.laws import Laws, Obligation, Special, tested_for_nan
 from scanfold.dsl.prover.questions import LATE, PROVED, Answer
-
-_EXTREMES: tuple[Literal["maximum", "minimum"], ...] = ("maximum", "minimum")
 
 
 @dataclass(frozen=True)
@@ -73,7 +71,7 @@ def find_leader(laws: Laws, budget: Budget) -> Leader | None:
     if len(claim.types) < 2 or "bool" in claim.types:
         return None
     with suppress(OutOfTime):
-        for field, primitive in product(range(len(claim.types)), _EXTREMES):
+        for field, primitive in product(range(len(claim.types)), EXTREMES):
             if (
                 dtypes.kind(claim.types[field]) == "float"
                 and all(is_proved(questions, budget) for questions in laws.leads(field, primitive))

@@ -86,6 +86,14 @@ def test_each_kind_of_number_has_its_own_semantics():
     assert [verdict(kind) for kind in (int, float, np.int8)] == ["proved", "refuted", "refuted"]
 
 
+@pytest.mark.parametrize(("mask", "status"), [(0xFFFF, "proved"), (0xFFFE, "refuted")])
+def test_a_mask_of_low_bits_is_a_modulus(mask, status):
+    checksum = sf.operator(fields=int, invariant=lambda x: (x >= 0) & (x <= 0xFFFF))(
+        lambda a, b: ((a + b) & mask) + ((a + b) >> 16)
+    )
+    assert checksum.check().status == status
+
+
 def test_an_infinity_that_the_merge_makes_is_among_the_states_that_the_laws_cover():
     def status(merge):
         return sf.operator(merge).check().status

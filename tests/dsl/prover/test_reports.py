@@ -74,6 +74,19 @@ def test_an_undefined_merge_is_blamed_on_the_line_that_divides():
     assert merge.check().line.text == "ratio = a / a"
 
 
+def test_the_field_that_differs_is_named():
+    proof = sf.operator(fields=(complex, float))(lambda a, b: (a[0] + b[0], a[1] - b[1])).check()
+    assert "They differ in field 1." in str(proof)
+
+
+def test_a_proof_under_an_invariant_that_nothing_meets_says_so():
+    def report(invariant):
+        return str(sf.operator(invariant=invariant)(lambda a, b: a + b).check())
+
+    assert "No state meets the invariant" in report(lambda x: (x > 1) & (x < 0))
+    assert "No state" not in report(lambda x: x > 1234.5)
+
+
 def test_a_difference_too_small_to_print_is_stated():
     assert "They differ by" in str(corpus.BROKEN["logaddexp_with_a_cutoff"].check())
 
@@ -107,6 +120,12 @@ def test_a_proof_reports_the_guards_and_what_happens_at_infinities_and_nan():
     assert "NaN in any field spreads" in softmax
     assert "Guards added: none" in argmax and "NaN in field 0 can be dropped, and the grouping matters" in argmax
     assert math.isnan(math.inf * 0) and "inf in the state can give NaN" in str(corpus.ASSOCIATIVE["product"].check())
+
+
+def test_the_manual_shows_what_its_code_prints(request, capsys):
+    code, shown = (request.config.rootpath / "docs/proofs.md").read_text().split("```")[1:4:2]
+    exec(compile(code.removeprefix("python\n"), "softmax.py", "exec"), {"__name__": "softmax"})
+    assert capsys.readouterr().out.strip() == shown.strip()
 
 
 @pytest.mark.parametrize("table", [corpus.ASSOCIATIVE, corpus.BROKEN])
