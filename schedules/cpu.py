@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from dataclasses import fields, replace
 from functools import lru_cache
 
+from scanfold.dsl import dtypes
 from scanfold.dsl.errors import ArgumentError
-from scanfold.dsl.ir import Input, rewrite
+from scanfold.dsl.ir import Input, Map, rewrite
+from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
@@ -157,7 +159,7 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
 def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Launch, ...]:
     """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30."""
     fast, reorders = launch, lanes > 1 or split > 0
-    if split:
+    if split or (lanes > 1 and _derivation_pays(launch)):
         fast = one_pass(launch)
     if reorders:
         fast = rewrites.widen_where(fast, lambda fold: algebra.is_coupled(fold.merge) and not fold.merge.commutative)
@@ -170,6 +172,19 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
     fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1))
     parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
+
+
+def _derivation_pays(launch: Launch) -> bool:
+    """A row on chip is read once either way, but derived sums may need no division or logarithm an element."""
+    if len(passes(launch)) < 3:
+        return False
+    plain, derived = (rewrites.leader_first(form) for form in (launch, one_pass(launch)))
+    return _operations(derived) < _operations(plain)
+
+
+def _operations(launch: Launch) -> int:
+    maps = (node for node in launch.nodes if isinstance(node, Map) and launch.sweep in node.axes)
+    return sum(PRIMITIVES[node.primitive].cost * dtypes.itemsize(node.dtype) for node in maps)
 
 
 def _cheapened(launch: Launch, reorders: bool) -> Launch:

@@ -137,6 +137,7 @@ class _Stager:
         self.makers: dict[Node, Stage] = {}  # The stage that has each value in its registers, or that finishes it.
         self.kept: dict[Node, list[tuple[Buffer, Stage | Transpose]]] = {}
         self.copies: set[Stage | Transpose] = set()  # Those that bring inputs on chip. They lead their bodies.
+        self.taken: set[Node] = set()  # Cheap values that are stored all the same.
         self.carries: dict[Fold, dict[int, Buffer]] = {}
 
     def run(self) -> Pipeline:
@@ -188,8 +189,18 @@ class _Stager:
         node, domain, unit = store.value, self._chip(store.array.axes), store.array.unit
         if self.launch.sums(store) and self.rows:
             node = total("add", node, [self.rows])
+        if unit in domain and (maker := self._sole_maker(node, domain)) and maker.lane != unit:
+            self._place([node], domain, lane=maker.lane)  # So that one value is transposed, and not its operands.
+            self.taken.add(node)
         stage = self._place([node], domain, lane=unit if unit in domain else None)
         stage.jobs.append(Write(store, node))
+
+    def _sole_maker(self, node: Node, domain: frozenset[str]) -> Stage | None:
+        """The stage that makes all the operands over `domain` of a formula that has several."""
+        needs = self._needs([node], domain)
+        leaves = (part for part in walk([node], needs.__contains__) if part in needs or isinstance(part, Input))
+        makers = [self.makers.get(leaf) for leaf in leaves if self._chip(leaf.axes) == domain]
+        return makers[0] if len(makers) > 1 and len(set(makers)) == 1 else None
 
     def _fill(self, buffer: Buffer, node: Node) -> Stage:
         stage = self._place([node], frozenset(buffer.axes), lane=buffer.axes[-1] if buffer.axes else None)
@@ -252,7 +263,7 @@ class _Stager:
                 return isinstance(node, State)
             if is_map(node, "cast") and isinstance(node.args[0], Index):  # Counting is cheaper than loading.
                 return False
-            return self._chip(node.axes) < domain or (_is_costly(node) and node in self.makers)
+            return self._chip(node.axes) < domain or (node in self.makers and (_is_costly(node) or node in self.taken))
 
         needs = [node for node in walk(roots, is_taken) if is_taken(node)]
         for node in needs:

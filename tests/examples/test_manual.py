@@ -35,7 +35,8 @@ def test_the_readme_computes_the_selective_scan():
 
 
 @pytest.mark.parametrize(
-    ("page", "printed"), [("derivations.md", "0.75"), ("training.md", "min_gru_backward"), ("modules.md", "")]
+    ("page", "printed"),
+    [("cpu.md", "block=4"), ("derivations.md", "0.75"), ("training.md", "min_gru_backward"), ("modules.md", "")],
 )
 def test_a_page_runs(page, printed, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
