@@ -23,8 +23,7 @@ from scanfold.dsl.ir import (
 )
 from scanfold.dsl.merges import SELECTIONS as SELECTIONS
 from scanfold.dsl.merges import is_float as is_float
-from scanfold.dsl.merges import simplified as simplified
-from scanfold.dsl.merges import unguarded
+from scanfold.dsl.merges import simplified, unguarded
 
 
 def affine_form(node: Node, variable: Node) -> tuple[Node, Node] | None:
