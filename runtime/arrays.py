@@ -87,7 +87,7 @@ def normalized(name: str, item: Any) -> Any:
     try:
         array = np.asarray(item)
         dtypes.name_of(array.dtype)
-    except (ValueError, TypeError, ArgumentError) as error:
+    except (ValueError, TypeError, RuntimeError, ArgumentError) as error:
         raise ArgumentError(f"`{name}` is a {type(item).__name__} that holds no usable numbers: {error}") from None
     if not (array.dtype.isnative and array.flags.aligned) or any(stride % array.itemsize for stride in array.strides):
         return array.astype(array.dtype.newbyteorder("="))
