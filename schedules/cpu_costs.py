@@ -14,7 +14,7 @@ from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
-from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Sweep, Transpose, Write
+from scanfold.schedules.stages import Buffer, Keep, Reduce, Scan, Stage, Sweep, Transpose, Write
 from scanfold.schedules.steps import Estimate
 
 # The machine's cores, not the threads in use: the schedule, and with it the bits of a result, must not depend on those.
@@ -36,6 +36,10 @@ _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the l
 
 def bytes_of(array: Array, sizes: Sizes) -> int:
     return volume(array.axes, sizes) * dtypes.itemsize(array.dtype)
+
+
+def _held(buffer: Buffer, extents: Sizes) -> int:
+    return volume(buffer.axes, extents) * dtypes.itemsize(buffer.dtype)
 
 
 def _level(footprint: float) -> int:
@@ -94,6 +98,13 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             chain = max(chain, _LATENCY * max(1, cost / 2))
             around += sideways + (0 if along else 1 + 2 * wide) * registers
             live += len(job.carry)
+    # Buffers that an outer loop goes over again and again should stay in the first cache.
+    buffers = [
+        *stage.sources.values(),
+        *(b for job in stage.jobs if isinstance(job, Reduce) for b in job.carry.values()),
+    ]
+    reused = [b for b in buffers if stage.serial in b.axes and stage.lane in b.axes and len(b.axes) < len(stage.domain)]
+    work += len(reused) * min(1, sum(_held(buffer, extents) for buffer in reused) / (4 * _CACHE_BYTES[0]))
     spilled = max(0.0, (live + 2 + arithmetic / 16) * registers - tiling.target.vector_registers)
     # One register's worth of a long formula leaves too little independent work in flight.
     waiting = 1 + min(0.45, arithmetic / 66) / registers
@@ -147,7 +158,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     }
     tiles, whole = math.ceil(length / extents[launch.sweep]), extents | {launch.sweep: length}
     home = _level(sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes)))
-    on_chip = sum(volume(b.axes, extents) * dtypes.itemsize(b.dtype) for b in tiling.pipeline.buffers)
+    on_chip = sum(_held(buffer, extents) for buffer in tiling.pipeline.buffers)
     compute = 30 + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
     traffic = moved = 0.0
     seen: set[Array] = set()
