@@ -30,9 +30,15 @@ class LaunchSummary:
     on_chip: dict[str, int]
     schedule: str
     passes: list[str]
+    keeps_rows: bool
     reads: list[str]
     writes: list[str]
     redoes: bool
+
+    @property
+    def trips(self) -> int:
+        """Its passes over the data in memory."""
+        return 0 if self.sweep == "parts" else min(len(self.passes), 1) if self.keeps_rows else len(self.passes)
 
     def lines(self) -> Iterator[str]:
         part = f" in parts of {self.length:,}" * (self.length < self.whole)
@@ -41,7 +47,10 @@ class LaunchSummary:
         yield f"{verb} {spell_sizes({self.sweep: self.whole})}{part} for {_count(self.rows, 'row')}{on_chip}"
         yield f"schedule: {self.schedule}"
         yield f"reads {', '.join(self.reads) or 'nothing'}; writes {', '.join(self.writes)}"
-        yield from (f"pass {number}: {text}" for number, text in enumerate(self.passes, 1))
+        if self.keeps_rows and len(self.passes) > 1:
+            yield f"one pass, with each {'part' if part else 'row'} on chip: {'; then '.join(self.passes)}"
+        else:
+            yield from (f"pass {number}: {text}" for number, text in enumerate(self.passes, 1))
         if self.redoes:
             yield "a row that overflows or is not finite is redone in order, as the reference does it"
 
@@ -78,7 +87,7 @@ class Explanation:
         if self.operators:
             blocks.append(["Operators", *(line for text in self.operators for line in text.splitlines())])
         for text in self.derived:
-            blocks.append(["One pass would do, for a schedule that does not keep the row on chip", *text.splitlines()])
+            blocks.append(["One pass, for the schedules in which it saves a read or arithmetic", *text.splitlines()])
         for number, launch in enumerate(self.launches, 1):
             heading, *rest = launch.lines()
             blocks.append([f"Launch {number} {heading}", *rest])
@@ -88,7 +97,7 @@ class Explanation:
 
     def _overview(self) -> str:
         launches = _count(len(self.launches), "launch", "launches")
-        trips = _count(sum(len(launch.passes) for launch in self.launches), "pass", "passes")
+        trips = _count(sum(launch.trips for launch in self.launches), "pass", "passes")
         workspace = f"a workspace of {spell_bytes(self.workspace_bytes)}"
         if not self.fused:
             return f"{launches}, {trips}. It does not fuse into one: values go through {workspace}"
@@ -124,7 +133,7 @@ def explain(spec: Spec, values: Mapping[str, Any], target: str | None, schedule:
         solution.workspace_offsets(problem.sizes)[-1],
         traffic(program, sizes),
         repr(solution.schedule),
-        getattr(solution.schedule, "describe", str)(),
+        solution.schedule.describe(),
         origin,
         Costs(choices, solution, problem.sizes)(solution.schedule) if solution.steps else _NO_COST,
     )
@@ -159,8 +168,9 @@ def _summary(step: Step, sizes: Sizes) -> LaunchSummary:
         sizes[launch.sweep],
         volume((axis for axis in launch.parallel if not launch.split or axis != launch.split.part), sizes),
         dict(launch.inner),
-        repr(step.schedule),
+        step.schedule.describe() or repr(step.schedule),
         list(_passes(launch)),
+        step.schedule.keeps_rows,
         _labels(launch.reads),
         _labels(launch.writes),
         launch.redo is not None,

@@ -21,9 +21,7 @@ from scanfold.dsl.ir import (
     walk,
     where,
 )
-from scanfold.dsl.merges import SELECTIONS as SELECTIONS
-from scanfold.dsl.merges import is_float as is_float
-from scanfold.dsl.merges import simplified, unguarded
+from scanfold.dsl.merges import SELECTIONS, is_float, simplified, unguarded
 
 
 def affine_form(node: Node, variable: Node) -> tuple[Node, Node] | None:

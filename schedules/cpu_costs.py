@@ -23,14 +23,14 @@ THREAD_SECONDS = 12e-6  # The least work that is worth handing to another thread
 _HERTZ = 3.5e9
 _CACHE_BYTES = (36 << 10, 520 << 10, 16 << 20, math.inf)  # A core's share of each level, and memory.
 _LAUNCH_CYCLES = 1000
-_BYTES_A_CYCLE = (64.0, 25.0, 19.0, 12.0)
-_BUFFER_CYCLES = (0.0, 0.045, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
+_BYTES_A_CYCLE = (64.0, 25.0, 15.0, 12.0)
+_BUFFER_CYCLES = (0.0, 0.04, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
 _MEMORY = 3
 _ISSUE = 3.0  # Vector instructions a cycle.
-_LATENCY = 2.0  # Cycles from one arithmetic instruction to the next that needs it.
-_LOAD, _STORE, _STEP = 0.4, 1.4, 1.6  # In instructions, as is the rest of a stage's work.
+_LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it.
+_LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a stage's work.
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
-_MISS_BYTES = 4 * CACHE_LINE  # What starting a new run of memory costs.
+_MISS_BYTES = 3.5 * CACHE_LINE  # What starting a new run of memory costs.
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
 
@@ -59,6 +59,13 @@ def _lane_by_lane(stage: Stage, array: Array) -> float:
     return 2 if stage.lane == array.axes[-1] else 6
 
 
+def _reloads(stage: Stage, extents: Sizes) -> float:
+    """The cost a step of buffers that an outer loop goes over again and again, as they outgrow the first cache."""
+    totals = (buffer for job in stage.jobs if isinstance(job, Reduce) for buffer in job.carry.values())
+    reused = [b for b in (*stage.sources.values(), *totals) if {stage.serial, stage.lane} <= {*b.axes} < stage.domain]
+    return len(reused) * min(1, sum(_held(buffer, extents) for buffer in reused) / (4 * _CACHE_BYTES[0]))
+
+
 def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) -> float:
     width, arithmetic, sweep = tiling.width(stage), operations(stage), tiling.launch.sweep
     registers, along = max(1.0, width / tiling.register_lanes), stage.lane == stage.serial
@@ -69,7 +76,7 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     lines = steps / counts[stage.serial] if stage.serial else 1
     if stage.serial == sweep and (strip := tiling.strip(stage)):
         lines *= math.ceil(counts[sweep] / strip) / 2
-    work, chain, around, live = float(arithmetic), 0.0, 2.3, 0.0
+    work, chain, across, around, live = float(arithmetic), 0.0, 0.0, 1.5, 0.0
     for node in (*stage.nodes, *stage.sources):
         if node in stage.sources:
             work += _LOAD
@@ -85,12 +92,12 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
         if job.fold.axis == stage.lane and isinstance(job, Reduce):
             together = tiling.partials.get(stage)
             levels = math.log2(width / (together.side if together else 1)) + bool(together)
-            sideways = levels * (cost + len(job.carry)) / 3
+            sideways = levels * (cost + len(job.carry)) / 2
         if job.fold.axis != stage.serial:
-            work += cost + 1.5 + sideways * _ISSUE / registers
+            work, across = work + cost + 1.2, across + 2 * sideways
         elif isinstance(job, Scan) and along:
             levels = math.log2(min(width, tiling.register_lanes)) + math.log2(registers) / 2
-            work += levels * (_merge_cost(merge, tuple(job.elements)) + 1.5 * len(job.elements)) + cost
+            work += levels * (_merge_cost(merge, tuple(job.elements)) + len(job.elements)) + cost
             work += _SCAN_CARRY / registers
             live += len(job.elements)
         else:
@@ -98,19 +105,14 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             chain = max(chain, _LATENCY * max(1, cost / 2))
             around += sideways + (0 if along else 1 + 2 * wide) * registers
             live += len(job.carry)
-    # Buffers that an outer loop goes over again and again should stay in the first cache.
-    buffers = [
-        *stage.sources.values(),
-        *(b for job in stage.jobs if isinstance(job, Reduce) for b in job.carry.values()),
-    ]
-    reused = [b for b in buffers if stage.serial in b.axes and stage.lane in b.axes and len(b.axes) < len(stage.domain)]
-    work += len(reused) * min(1, sum(_held(buffer, extents) for buffer in reused) / (4 * _CACHE_BYTES[0]))
-    spilled = max(0.0, (live + 2 + arithmetic / 16) * registers - tiling.target.vector_registers)
+    work += _reloads(stage, extents)
+    spilled = max(0.0, (live + 4 + arithmetic / 16) * registers - tiling.target.vector_registers)
     # One register's worth of a long formula leaves too little independent work in flight.
-    waiting = 1 + min(0.45, arithmetic / 66) / registers
+    waiting = 1 + min(0.6, arithmetic / 36) / registers
     # The next stage waits for the last results of this one.
-    drain = 6 + 3 * math.sqrt(arithmetic)
-    return steps * max(chain, (work * registers * waiting + spilled + _STEP) / _ISSUE) + lines * around + drain
+    drain = 5 + 2.5 * math.sqrt(arithmetic)
+    step = max(chain, (work * registers * waiting + spilled + _STEP) / _ISSUE) + across
+    return steps * step + lines * around + drain
 
 
 def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
@@ -118,7 +120,7 @@ def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes:
         return _stage_cycles(tiling, nest, extents, sizes)
     turned, side = (nest.source.axes[-1], nest.target.axes[-1]), tiling.side(nest)
     squares = math.prod(math.ceil(extents[a] / (side if a in turned else 1)) for a in nest.source.axes)
-    return squares * side * (math.log2(side) + 0.6)
+    return squares * side * (math.log2(side) + 0.7)
 
 
 def _touched(sweep: Sweep) -> tuple[set[Array], set[Array]]:
@@ -141,7 +143,7 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     unit, cycles = array.unit or "", 1 / _BYTES_A_CYCLE[level]
     run = dtypes.itemsize(array.dtype) * extents.get(unit, 1)
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
-        cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.2) / _BYTES_A_CYCLE[_MEMORY]
+        cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
     elif level == _MEMORY and array in tiling.launch.writes:  # Each line is read before it is written.
         cycles *= 1.5
     if extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1):
@@ -207,7 +209,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     for tiling in tilings:
         compute, traffic, size = _unit_cost(tiling, sizes)
         units, each = unit_count(tiling, sizes), _blocks_a_unit(tiling, sizes) * _seconds(compute, traffic)
-        together = (math.ceil(units / CORES) + 1 / 8) * each + THREAD_SECONDS / 4
+        together = (math.ceil(units / CORES) + 1 / 16) * each + THREAD_SECONDS / 4
         seconds += min(units * each, together) + _LAUNCH_CYCLES / _HERTZ
         blocks = units * _blocks_a_unit(tiling, sizes)
         computing, waiting, moved = computing + blocks * compute, waiting + blocks * traffic, moved + blocks * size
@@ -217,6 +219,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     )
     if parts > max(least / 8, 1 << 20):  # Memory must grow no faster than the job.
         seconds *= 4
+    seconds *= 1.06 if tilings[0].launch.split else 1  # Parts time a little worse than their counts say.
     arithmetic = sum(PRIMITIVES[n.primitive].cost * volume(n.axes, sizes) for n in launch.nodes if isinstance(n, Map))
     limit = max(least / _BYTES_A_CYCLE[_level(least)], arithmetic / tilings[0].register_lanes / _ISSUE) / _HERTZ / CORES
     first, length = tilings[0], tilings[0].launch.length(sizes)

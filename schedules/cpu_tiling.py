@@ -40,6 +40,10 @@ class CpuSchedule(Schedule):
     split: int = 0
     streaming: bool = False
 
+    @property
+    def keeps_rows(self) -> bool:
+        return self.resident
+
 
 @dataclass(frozen=True)
 class Partials:

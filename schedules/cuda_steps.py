@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from scanfold.dsl.ir import Fold, Input, Node, State, Store, digest, rewrite, substitute
+from scanfold.dsl.ir import Fold, Input, Node, State, Store, digest, substitute
 from scanfold.schedules import algebra, hazards, rewrites
 from scanfold.schedules.cuda_schedules import CudaSchedule, row_axes, streams, tiling_of
 from scanfold.schedules.cuda_staging import trips
@@ -78,7 +78,7 @@ def _launches(launch: Launch, row: str, span: int, apart: int | None, wide: bool
 
         fast = one_pass(launch)
     if apart != 1:
-        fast = rewrites.field_by_field(_without_scan_leaders(hazards.checked(fast, launch, apart, wide)))
+        fast = rewrites.field_by_field(rewrites.without_scan_leaders(hazards.checked(fast, launch, apart, wide)))
         # States keep their own precision in a workspace, so there they are widened as a whole.
         fast = rewrites.widen_where(
             fast, lambda fold: _is_ill_conditioned(fold) or (row == "split" and wide and _has_gains(fold))
@@ -97,18 +97,6 @@ def _is_ill_conditioned(fold: Fold) -> bool:
 @lru_cache(maxsize=256)
 def _has_gains(fold: Fold) -> bool:
     return bool(algebra.gains(fold.merge, range(len(fold.elements))))
-
-
-def _without_scan_leaders(launch: Launch) -> Launch:
-    """Taking the leader first is checked only for reductions, and the parts of a split scan are reduced."""
-    merges = {fold.merge for fold in launch.scans if fold.merge.leader}
-    elements = {(fold.merge, fold.elements) for fold in launch.scans}
-
-    def rule(node: Node) -> Node:
-        scanned = isinstance(node, Fold) and node.merge in merges and (node.merge, node.elements) in elements
-        return replace(node, merge=replace(node.merge, leader=None)) if isinstance(node, Fold) and scanned else node
-
-    return launch.with_roots(rewrite(launch.roots, rule))
 
 
 def _chained(launch: Launch, span: int) -> list[Launch]:

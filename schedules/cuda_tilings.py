@@ -137,6 +137,16 @@ class Tiling(Schedule):
     twice: bool = False
     resident: int = 0
 
+    @property
+    def keeps_rows(self) -> bool:
+        return self.held
+
+    def describe(self) -> str:
+        shares = (
+            f"{s.threads} along {s.axis.partition('.')[0]} with {s.run * s.chunks} each" for s in self.layout.spreads
+        )
+        return f"{self.threads} threads a block: {', '.join(shares)}"
+
     def tile(self, sweep: str) -> int:
         """The positions of the sweep that a block loads at once."""
         return self.layout[sweep].extent * max(self.rounds, 1)

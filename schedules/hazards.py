@@ -25,7 +25,7 @@ from scanfold.dsl.ir import (
     walk,
     where,
 )
-from scanfold.dsl.merges import unguarded
+from scanfold.dsl.merges import is_float, unguarded
 from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo
 from scanfold.schedules.rewrites import floor_of_leader
@@ -53,9 +53,7 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
     if merge.leader and not scanned:
         top, floor = State(fold, merge.leader.field, "final"), floor_of_leader(merge)
         yield ~(apply("abs", top) < apply("abs", floor))
-        yield from (
-            _not_finite(state) for state in fold.states("final") if algebra.is_float(state) and state is not top
-        )
+        yield from (_not_finite(state) for state in fold.states("final") if is_float(state) and state is not top)
         return
     if span == 1 or is_map(merge.results[0], "fmax", "fmin"):
         return
@@ -65,10 +63,10 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
     for field in compared:  # With a NaN, or a tie with an infinite identity, a comparison is not associative.
         yield total("or", apply("isnan", fold.elements[field]), [fold.axis])
         yield _not_finite(State(fold, field, "final"))
-    if not any(is_map(node, "add", "sub", "mul", "div") and algebra.is_float(node) for node in walk(plain)):
+    if not any(is_map(node, "add", "sub", "mul", "div") and is_float(node) for node in walk(plain)):
         return
     for state in launch.nodes:
-        if isinstance(state, State) and state.fold is fold and algebra.is_float(state):
+        if isinstance(state, State) and state.fold is fold and is_float(state):
             yield from _overflow(state, merge.identity[state.field])
     widened = all(
         isinstance(node, Const) or (is_map(node, "cast") and node.args[0].dtype == "float32") or node.dtype != "float64"
@@ -81,7 +79,7 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
 
 def _compared_fields(results: tuple[Node, ...]) -> list[int]:
     comparisons = (node for node in walk(results) if is_map(node, "lt", "le", "eq", "ne"))
-    return sorted({node.field for node in walk(comparisons) if isinstance(node, Operand) and algebra.is_float(node)})
+    return sorted({node.field for node in walk(comparisons) if isinstance(node, Operand) and is_float(node)})
 
 
 def _not_finite(value: Node) -> Node:

@@ -86,7 +86,7 @@ def without_scan_leaders(launch: Launch) -> Launch:
 def _keeps_nan(term: Node, element: Node) -> bool:
     if term is element:
         return True
-    strict = is_map(term, "add", "sub", "mul", "div", "neg", "exp", "exp2", "cast") and algebra.is_float(term)
+    strict = is_map(term, "add", "sub", "mul", "div", "neg", "exp", "exp2", "cast") and merges.is_float(term)
     return strict and any(_keeps_nan(arg, element) for arg in term.args)
 
 
@@ -124,7 +124,7 @@ def _alone(fold: Fold, field: int, state: State, checked: Sequence[Node]) -> Nod
         return State(chain, 0, state.view)
     earlier = [_alone(fold, other, State(fold, other, "before"), checked) for other in others]
     form = algebra.affine_form(_undamped(merge.results[field]), merge.left[field])
-    if form is None or None in earlier or not algebra.is_float(merge.left[field]):
+    if form is None or None in earlier or not merges.is_float(merge.left[field]):
         return None
     given = dict(zip(merge.right, fold.elements, strict=True))
     given |= {merge.left[other]: node for other, node in zip(others, earlier, strict=True) if node is not None}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Fold, Index, Input, Map, Node, State, Store, is_map, total, walk
+from scanfold.dsl.merges import SELECTIONS
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch
@@ -213,7 +214,7 @@ class _Stager:
         if self.lanes is None or fold in self.launch.scans or not fold.merge.commutative:
             return False
         first = fold.merge.results[0]
-        plain = len(fold.elements) == 1 and is_map(first, "add", "or", *algebra.SELECTIONS)
+        plain = len(fold.elements) == 1 and is_map(first, "add", "or", *SELECTIONS)
         return self.lanes == fold.axis or (plain and set(first.args) == {*fold.merge.left, *fold.merge.right})
 
     def _fold(self, fold: Fold) -> None:

@@ -17,6 +17,15 @@ WORKSPACE_ALIGNMENT = 256
 class Schedule:
     """The base of each back end's schedule: a frozen value whose `repr` can be pasted back into code."""
 
+    @property
+    def keeps_rows(self) -> bool:
+        """Whether a row, or each part of a split one, stays on chip from pass to pass."""
+        return False
+
+    def describe(self) -> str:
+        """In words, where the `repr` does not speak for itself."""
+        return ""
+
 
 @dataclass(frozen=True)
 class Step:

@@ -37,6 +37,12 @@ def test_a_selective_scan_is_one_fused_pass(target):
 
 
 @everywhere
+def test_decoding_attention_is_one_fused_pass(target):
+    cache = sf.like((1, 8, 8192, 128))
+    assert ", 1 pass, fused" in sf.ops.attention.explain(sf.like((1, 32, 1, 128)), cache, cache, target=target)
+
+
+@everywhere
 def test_what_does_not_fuse_is_said_to_go_through_a_workspace(target):
     found = explained(summed_area, sf.like((1000, 1000)), target=target)
     assert found.workspace_bytes >= 4_000_000
