@@ -1,5 +1,6 @@
 """An operator as the user declared it, and its tracing for the types of the data that it meets."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -134,6 +135,12 @@ def declare(
     except (ArgumentError, SpecError, TypeError):
         fix = "The identity is a number or a flat tuple of numbers; each field is float, int, bool, complex or a dtype."
         raise spec_error(f"`{name}` has identity={identity!r} and fields={fields!r}", fix, line) from None
+    for value, kind in zip(values or (), declared, strict=False):
+        number = number_of(value.nodes[0])
+        if kind in ("bool", "int", *dtypes.INTEGERS) and math.isfinite(number) and number % 1:
+            raise spec_error(
+                f"the identity of `{name}` has {number} in a field of kind {kind}", "Declare it float.", line
+            )
     named = next((type(item) for item in (identity, fields) if hasattr(item, "_fields")), None)
     names = tuple(getattr(named, "_fields", [str(at) for at in range(count)]))
 

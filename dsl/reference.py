@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Const, Fold, Index, Input, Map, Node, Size, State, numpy_scalar, walk
+from scanfold.dsl.ir import Const, Fold, Index, Input, Map, Node, Size, State, is_map, numpy_scalar, walk
 from scanfold.dsl.primitives import PRIMITIVES
 
 Data = NDArray[Any]
@@ -21,6 +21,10 @@ def _meaning(node: Map) -> Callable[..., Any]:
     if node.primitive == "cast":
         return lambda value: np.asarray(value).astype(reference_dtype(node.dtype))
     return PRIMITIVES[node.primitive].meaning
+
+
+def _is_passed(node: Node) -> bool:
+    return is_map(node, "cast") and isinstance(node.args[0], Input) and node.args[0].array.role == "scalar"
 
 
 def function_of(roots: Sequence[Node], variables: Sequence[Node]) -> Callable[..., list[Any]]:
@@ -73,6 +77,10 @@ class Reference:
                 data = np.asarray(self._data[array.name]).astype(reference_dtype(array.dtype))
                 order = sorted(range(len(array.axes)), key=lambda at: self._axes.index(array.axes[at]))
                 return (getattr(data, part) if part else data).transpose(order).reshape(self._shape(node.axes))
+            case Map("lt" | "le" | "eq" | "ne", (Input(), _) | (_, Input())) if node.args[0].dtype == "float32":
+                # A number that is passed is compared with data as the data would hold it.
+                sides = (np.float32(self._values[arg]) if _is_passed(arg) else self._values[arg] for arg in node.args)
+                return _meaning(node)(*sides)
             case Map():
                 return _meaning(node)(*[self._values[arg] for arg in node.args])
             case Fold():

@@ -316,6 +316,8 @@ def _is_data(value: Value) -> bool:
 def _as_stored(value: Value, dtype: str) -> Value:
     """A Python number as an array of a float type would hold it, so that `x == 0.1` finds the 0.1 in `x`."""
     node = value.nodes[0]
+    if value.weak and isinstance(node, Input) and dtype in dtypes.HALVES:
+        return Value([apply(f"to_{dtype}", cast(node, "float32"))], dtype, weak=False)
     if not (value.weak and isinstance(node, Const)):
         return value
     with np.errstate(over="ignore"):

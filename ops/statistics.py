@@ -25,7 +25,8 @@ def var_mean(x: sf.Value, axis: int = -1, *, correction: float = 1) -> Any:
     mean, count = _mean(x), sf.size("n")
     deviation = x - mean
     # The second term takes out what the mean's own rounding added, which shows at a large offset.
-    spread = sf.sum(_squared(deviation), over="n") - count * _squared(_mean(deviation))
+    squares = sf.sum(_squared(deviation), over="n")
+    spread = squares - sf.where(squares < sf.inf, count * _squared(_mean(deviation)), 0)
     return sf.where(spread < 0, 0, spread) / sf.maximum(count - correction, 0), mean
 
 

@@ -83,6 +83,13 @@ def test_check_finds_an_operator_that_only_a_kernel_holds(run, spec):
     assert status == 0 and [entry["name"] for entry in found["operators"]] == ["online"]
 
 
+def test_check_does_not_blame_a_kernel_for_data_that_it_is_not_meant_for(run, spec):
+    operator = 'horner = sf.operator(identity=(1, 0), fields="uint8")(lambda l, r: (l[0] * r[0], l[1] * r[0] + r[1]))'
+    kernel = 'hashes = sf.kernel("t -> t")(lambda x: horner.scan((sf.cast(31, "uint8"), x), over="t")[1])'
+    spec.write_text(f"{SPEC}\n{operator}\n{kernel}\n", encoding="utf-8")
+    assert run("check", spec)[0] == 0
+
+
 def test_check_takes_a_package(run):
     status, found = run("check", "scanfold.ops")
     assert status == 0 and len(found["operators"]) >= 4

@@ -144,6 +144,7 @@ def test_a_kernel_with_no_signature():
         ({"identity": "zero"}, lambda left, right: left, "a number or a flat tuple"),
         ({"identity": ((1, 0), (0, 1))}, lambda left, right: left, "a number or a flat tuple"),
         ({"identity": float}, lambda left, right: left, "a number or a flat tuple"),
+        ({"identity": 0.5, "fields": int}, lambda left, right: left + right, "has 0.5 in a field of kind int"),
         ({"identity": ()}, lambda left, right: left, "from 1 to 64"),
         ({"fields": str}, lambda left, right: left, "float, int, bool, complex or a dtype"),
         ({"fields": (float,) * 65}, lambda left, right: left, "from 1 to 64"),

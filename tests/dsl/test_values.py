@@ -147,6 +147,8 @@ def test_a_number_is_compared_with_data_as_the_data_would_hold_it(dtype):
     kernel = elementwise(lambda x: (x == 0.1, x > 0.1, x < 0.1), 1, 3)
     x = torch.tensor([0.0, 0.1, 0.2], dtype=dtype)
     assert_close(kernel.reference(x), ([False, True, False], [False, False, True], [True, False, False]))
+    passed = sf.kernel("n, () -> n")(lambda x, threshold: x == threshold)
+    assert passed(x, 0.1).tolist() == passed.reference(x, 0.1).tolist() == (x == 0.1).tolist() == [False, True, False]
 
 
 def test_a_cast_to_a_numpy_dtype_is_not_one_to_the_kernels_own_precision():

@@ -87,6 +87,10 @@ def test_argmax_of_any_type_on_any_axis(backend, dtype, axis):
     assert_close(run(backend, sf.ops.argmax, x, axis), x.argmax(axis))
 
 
+def test_a_variance_beyond_the_range_is_infinite():
+    assert sf.ops.var_mean(np.float32([1e30, 3e30, 7e30] * 11))[0] == np.inf
+
+
 def test_argmax_of_an_empty_axis_is_an_error():
     with pytest.raises(sf.ArgumentError, match="axis 0 is empty"):
         sf.ops.argmax(normal(0, 3), axis=0)
