@@ -19,6 +19,7 @@ _MOST = {"threads": MAX_THREADS, "along": MAX_THREADS, "inner": MAX_THREADS, "it
 _MOST |= {"staged": 64, "repeats": 1024, "blocks": 1 << 30}
 _MOST_UNROLLED = 512  # The values of one node that a thread may have, however many of them spill.
 _STREAMED_ITEMS = 16
+_MOST_HELD = 230  # The model counts too few registers for the largest held rows.
 
 
 def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
@@ -95,7 +96,10 @@ def _nearest(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> CudaSchedu
 def _spills(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device) -> bool:
     steps = cuda_steps.steps_of(launch, sizes, schedule)
     costs = zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True)
-    return any(cost.registers > cuda_costs.most_registers(tiling.threads) for (_, tiling), cost in costs)
+    return any(
+        cost.registers > cuda_costs.most_registers(tiling.threads) or (tiling.held and cost.registers > _MOST_HELD)
+        for (_, tiling), cost in costs
+    )
 
 
 def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device) -> str | None:

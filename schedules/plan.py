@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from scanfold.dsl.ir import Fold, Input, Node, Program, State, Store, plain_merge, rewrite, substitute, total, walk
 from scanfold.schedules.launches import Launch, Sizes, Split, volume, workspace_array
@@ -204,11 +205,24 @@ class _Planner:
             else:
                 later.append(store)
                 export([] if store.value in blocked else [store.value])
+        here = _with_values(here, rewrite((store.value for store in here), partial(_apart, roles.sweep)))
         used = {axis for node in walk(store.value for store in here) for axis in node.axes}
         used |= {axis for store in here for axis in store.array.axes}
         inner = tuple((axis, self.exact[axis]) for axis in self._ordered(roles.inner & used))
         self.launches.append(Launch(roles.sweep, tuple(self._ordered(roles.parallel)), inner, tuple(here), group=group))
         return _with_values(later, substitute((store.value for store in later), replacements))
+
+
+def _apart(sweep: str, node: Node) -> Node:
+    """A field that lacks the sweep, such as a count, may be needed before the sweep. So it gets a fold of its own."""
+    if not isinstance(node, State) or sweep in node.axes or sweep not in node.fold.axes - {node.fold.axis}:
+        return node
+    fold, needed = node.fold, node.fold.merge.closure([node.field])
+    elements, initial = (
+        tuple(value if field in needed else fold.merge.identity[field] for field, value in enumerate(values))
+        for values in (fold.elements, fold.initial)
+    )
+    return State(replace(fold, elements=elements, initial=initial), node.field, node.view)
 
 
 def _with_values(stores: Sequence[Store], values: Sequence[Node]) -> list[Store]:

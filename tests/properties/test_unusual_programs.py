@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.backends import assert_close, normal, run, slow
-from support.operators import add, affine, greatest, online
+from support.operators import add, affine, greatest, moments, online
 
 import scanfold as sf
 
@@ -23,6 +23,11 @@ def back_and_forth(x):
     for turn in range(8):
         x = affine.scan((0.5, 0.5 * x), over="t", reverse=turn % 2)[1]
     return x
+
+
+def least_moment(x):
+    count, mean, squares = moments.reduce((1, x, 0), over="t", initial=(2, 0.5, 1))
+    return sf.min(mean + squares / (1 + count), over="b")
 
 
 def long_map(x):
@@ -101,6 +106,7 @@ PROGRAMS = {
         lambda x: sf.max(x, "t") + sf.sum(sf.sum(x, "b") * x, "b"),
         normal(257, 4, 2),
     ),
+    "a count over an inner axis": ("d b t -> d", least_moment, normal(5, 600, 7)),
     "no data read": ("t -> t, (), t", lambda x: (1.5, sf.size("t"), add.scan(1, "t")), normal(50)),
     "numbers alone": ("(), () -> ()", lambda x, y: x * y, 2.0, 3),
     "an argument as two results": ("t -> t, t", lambda x: (x, x), normal(70, dtype=ml_dtypes.bfloat16)),

@@ -56,7 +56,9 @@ def assert_matches_differences(kernel, *args, saving=True, used=None, **kwargs):
 
     for name, gradient in derived(kernel, cotangents, *args, saving=saving, **kwargs).items():
         assert gradient.shape == values[name].shape
-        direction = noise_like(rng, values[name])
+        # The ties in a broadcast argument are kinks, unless the direction keeps them.
+        direction = noise_like(rng, values[name][tuple(slice(None if gap else 1) for gap in values[name].strides)])
+        direction = np.broadcast_to(direction, gradient.shape)
         ahead, behind = (loss({name: np.asarray(values[name] + sign * step * direction)}) for sign in (1, -1))
         expected = (ahead - behind) / (2 * step)
         np.testing.assert_allclose(
