@@ -21,17 +21,15 @@ from scanfold.dsl.ir import (
     Node,
     State,
     View,
-    apply,
     cast,
     const,
     operands,
     plain_merge,
-    total,
     walk,
-    where,
 )
 from scanfold.dsl.leaders import Lifting, lifting
 from scanfold.dsl.terms import Term, add, conjunction, negation, term_of
+from scanfold.dsl.ties import share_among_ties
 
 _VIEWS: tuple[View, ...] = ("before", "after", "final")
 Matrix = list[list[Term | None]]
@@ -84,25 +82,7 @@ def _pass_lifted(cotangents: Cotangents, fold: Fold, lift: Lifting, direct: dict
         seeds = [(terms[at.field], term, at.axes | along) for at, term in direct.items() if at is not top]
         cotangents.through(seeds, boundary, [top])
     if top in direct:
-        _share_among_ties(cotangents, top, direct[top])
-
-
-def _share_among_ties(cotangents: Cotangents, top: State, term: Term) -> None:
-    """Evenly, as `torch.amax` does, even over several axes."""
-    fold, field, axes = top.fold, top.field, [top.fold.axis]
-    element, initial, identity = fold.elements[field], fold.initial[field], fold.merge.identity[field]
-    while len(fold.elements) == 1 and isinstance(element, State) and element.view == "final":
-        if element.fold.merge != fold.merge or element.fold.initial != (identity,) or element.fold.axis in axes:
-            break
-        axes.insert(0, element.fold.axis)
-        element = element.fold.elements[0]
-    one = const(1, top.dtype)
-    count = total("add", where(apply("eq", element, top), one, 0), axes)
-    if initial is not identity:
-        count += where(apply("eq", initial, top), one, 0)
-    for node, along in ((element, axes), (initial, [])):
-        share = Term(top.dtype, 1, ((count, -1),), (apply("eq", node, top),))
-        cotangents.give(node, term * share, top.axes.union(along))
+        share_among_ties(cotangents, top, direct[top])
 
 
 def _pass_lifted_scan(

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from scanfold.dsl import dtypes
 from scanfold.dsl.cotangents import varying
 from scanfold.dsl.gradients import Seed, gradients
-from scanfold.dsl.ir import Array, Fold, Input, Map, Node, Program, State, substitute, walk
+from scanfold.dsl.ir import Array, Const, Fold, Input, Map, Node, Program, State, is_map, substitute, walk
 from scanfold.dsl.merges import is_float
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.dsl.programs import parts
 from scanfold.dsl.terms import is_batch, rank
+from scanfold.dsl.ties import may_round_otherwise
 
 _READ_COST = 12  # Of one more array to stream, in the units of `Primitive.cost`.
 _LEAST_GAIN = 8  # A result that is kept may not be changed in place, which a small gain is not worth.
@@ -46,6 +47,8 @@ def choose(program: Program, wanted: Collection[str]) -> Savings:
     """For the gradients of the `wanted` arguments: small reductions, and results that spare the backward real work."""
     finals = final_states(store.value for store in program.stores)
     small = [state for state in finals if isinstance(state, State) and _is_small(state, program.arrays)]
+    fragile = _compared_with_rounded([store.value for store in program.stores])
+    small = [state for state in small if state not in fragile]
     inputs = [Input(array, part) for array in program.arrays if array.name in wanted for part in parts(array.dtype)]
     seeds = [
         Seed(store.value, _stand_in(f"cotangent.{at}", store.value, store.array.axes), frozenset(store.array.axes))
@@ -61,7 +64,7 @@ def choose(program: Program, wanted: Collection[str]) -> Savings:
     best = backward(results)
     for store in program.stores:
         exact = store.array.dtype == store.value.dtype and store.value.axes == set(store.array.axes)
-        if exact and is_float(store.value) and store.value not in small and store.value.args:
+        if exact and is_float(store.value) and store.value not in (*small, *fragile) and store.value.args:
             roots = backward([*results, store.array.name])
             if _cost(roots) + _LEAST_GAIN * _TYPICAL_LENGTH ** rank(store.value.axes) <= _cost(best):
                 best, results = roots, [*results, store.array.name]
@@ -73,6 +76,13 @@ def choose(program: Program, wanted: Collection[str]) -> Savings:
         node.array.name for node in walk((*best, *second)) if isinstance(node, Input) and node.array in program.arrays
     }
     return Savings(tuple(map(finals.index, kept)), tuple(map(finals.index, sloped)), tuple(results), frozenset(reads))
+
+
+def _compared_with_rounded(roots: Sequence[Node]) -> set[Node]:
+    """A kept maximum need not equal any of its elements as the backward rounds them, so it is found again."""
+    comparisons = (node for node in walk(roots) if is_map(node, "eq", "ne", "lt", "le"))
+    pairs = (node.args for node in comparisons if not any(isinstance(arg, Const) for arg in node.args))
+    return {arg for pair in pairs if any(map(may_round_otherwise, walk(pair))) for arg in pair}
 
 
 def _kept(node: Node) -> Node:

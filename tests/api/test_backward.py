@@ -5,6 +5,7 @@ import pytest
 import torch
 from support import gradients, programs
 from support.backends import assert_close, listed, normal, slow
+from support.operators import add
 
 import scanfold as sf
 
@@ -164,3 +165,28 @@ def test_the_backward_that_is_tuned_is_the_one_that_autograd_runs(monkeypatch):
     by_autograd = looked_up[-1]
     assert "softmax_backward" in kernel.explain(x, backward=True)
     assert looked_up[-1] == by_autograd and len(looked_up) > 2
+
+
+@pytest.mark.parametrize(("over", "shape"), [("b", (3, 70_000)), ("b t", (1, 1 << 18)), slow("t", (64, 1000))])
+def test_the_peak_of_a_scan_gets_its_gradient_however_the_scan_is_rounded(over, shape):
+    kept = {"b": "t", "t": "b", "b t": "()"}[over]
+    peak = sf.kernel(f"b t -> {kept}")(lambda x: sf.max(add.scan(x, "t"), over))
+    x = torch.from_numpy(normal(*shape))
+    x[:, : shape[1] // 2] += 1 + torch.arange(shape[0])[:, None]  # So that no two candidates are near a tie.
+    x[:, shape[1] // 2 :] -= 0.5
+    jumps = torch.tensor([9.0, 9.0, -9.0]) * (1 + torch.arange(shape[0])[:, None])
+    x[:, [0, shape[1] // 2 - 1, shape[1] // 2]] += jumps
+    x.requires_grad_()
+    expected = x.double().cumsum(1).amax(["bt".index(axis) for axis in over.split()])
+    assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (peak(x), expected)))
+
+
+def test_a_maximum_that_is_compared_with_sums_is_found_again():
+    @sf.kernel("b e, b k e, b k -> b")
+    def hard_attention(q, k, v):
+        scores = sf.sum(q * k, "e")
+        return sf.sum(sf.where(scores == sf.max(scores, "k"), v, 0), "k")
+
+    q, k, v = (torch.from_numpy(normal(*shape)) for shape in ((70, 50), (70, 600, 50), (70, 600)))
+    hard_attention(q, k, v.requires_grad_()).sum().backward()
+    assert torch.equal(v.grad, torch.nn.functional.one_hot((k @ q[..., None])[..., 0].argmax(1), 600).float())

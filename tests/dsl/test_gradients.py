@@ -120,6 +120,8 @@ def test_ties_share_as_in_torch():
     from_initial = sf.kernel("n, () -> ()")(lambda x, start: greatest.reduce(x, over="n", initial=start))
     found = derived(from_initial, [3.0], x[0], np.array(7.0))
     assert (found["x"].tolist(), found["start"]) == ([0, 1, 1], 1)
+    bent = sf.kernel("h w -> ()")(lambda x: sf.max(sf.exp(x - 7), over="h w"))
+    assert derived(bent, [3.0], x)["x"].tolist() == [[0, 1, 1], [1, 0, 0]]
     assert derived(sf.ops.cummax, [np.ones(3), None], x[0])["x"].tolist() == [1, 1, 1]
 
 
