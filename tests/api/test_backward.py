@@ -188,5 +188,7 @@ def test_a_maximum_that_is_compared_with_sums_is_found_again():
         return sf.sum(sf.where(scores == sf.max(scores, "k"), v, 0), "k")
 
     q, k, v = (torch.from_numpy(normal(*shape)) for shape in ((70, 50), (70, 600, 50), (70, 600)))
-    hard_attention(q, k, v.requires_grad_()).sum().backward()
-    assert torch.equal(v.grad, torch.nn.functional.one_hot((k @ q[..., None])[..., 0].argmax(1), 600).float())
+    expected = torch.nn.functional.one_hot((k @ q[..., None])[..., 0].argmax(1), 600).float()
+    for schedule in {schedule.lanes: schedule for schedule in hard_attention.schedules(q, k, v)}.values():
+        forward = hard_attention.compile(q, k, v, schedule=schedule)
+        assert torch.equal(torch.autograd.grad(forward(q, k, v.requires_grad_()).sum(), v)[0], expected)
