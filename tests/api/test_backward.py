@@ -181,14 +181,15 @@ def test_the_peak_of_a_scan_gets_its_gradient_however_the_scan_is_rounded(over, 
     assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (peak(x), expected)))
 
 
-def test_a_maximum_that_is_compared_with_sums_is_found_again():
-    @sf.kernel("b e, b k e, b k -> b")
-    def hard_attention(q, k, v):
-        scores = sf.sum(q * k, "e")
-        return sf.sum(sf.where(scores == sf.max(scores, "k"), v, 0), "k")
+def test_a_maximum_that_is_compared_with_a_scan_is_found_again():
+    @sf.kernel("b t, b t -> b")
+    def at_the_peak(x, v):
+        level = add.scan(x, "t")
+        return sf.sum(sf.where(level == sf.max(level, "t"), v, 0), "t")
 
-    q, k, v = (torch.from_numpy(normal(*shape)) for shape in ((70, 50), (70, 600, 50), (70, 600)))
-    expected = torch.nn.functional.one_hot((k @ q[..., None])[..., 0].argmax(1), 600).float()
-    for schedule in {schedule.lanes: schedule for schedule in hard_attention.schedules(q, k, v)}.values():
-        forward = hard_attention.compile(q, k, v, schedule=schedule)
-        assert torch.equal(torch.autograd.grad(forward(q, k, v.requires_grad_()).sum(), v)[0], expected)
+    x, v = torch.from_numpy(normal(70, 600)), torch.ones(70, 600, requires_grad=True)
+    expected = torch.nn.functional.one_hot(x.cumsum(1).argmax(1), 600).float()
+    for schedule in {schedule.lanes: schedule for schedule in at_the_peak.schedules(x, v)}.values():
+        assert torch.equal(
+            torch.autograd.grad(at_the_peak.compile(x, v, schedule=schedule)(x, v).sum(), v)[0], expected
+        )
