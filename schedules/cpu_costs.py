@@ -21,7 +21,7 @@ from scanfold.schedules.steps import Estimate
 CORES = os.cpu_count() or 1
 THREAD_SECONDS = 12e-6  # The least work that is worth handing to another thread.
 _HERTZ = 3.5e9
-_CACHE_BYTES = (36 << 10, 520 << 10, 16 << 20, math.inf)  # A core's share of each level, and memory.
+_CACHE_BYTES = (36 << 10, 520 << 10, 32 << 20, math.inf)  # What each level can give a kernel, and memory.
 _LAUNCH_CYCLES = 1000
 _BYTES_A_CYCLE = (64.0, 25.0, 15.0, 12.0)
 _BUFFER_CYCLES = (0.0, 0.04, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
@@ -38,8 +38,9 @@ def bytes_of(array: Array, sizes: Sizes) -> int:
     return volume(array.axes, sizes) * dtypes.itemsize(array.dtype)
 
 
-def _held(buffer: Buffer, extents: Sizes) -> int:
-    return volume(buffer.axes, extents) * dtypes.itemsize(buffer.dtype)
+def _held(data: Buffer | Array, extents: Sizes) -> int:
+    """The bytes of it that are on chip."""
+    return volume(extents.keys() & data.axes, extents) * dtypes.itemsize(data.dtype)
 
 
 def _level(footprint: float) -> int:
@@ -162,6 +163,11 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     home = _level(sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes)))
     on_chip = sum(_held(buffer, extents) for buffer in tiling.pipeline.buffers)
     compute = 30 + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
+    # Where there are several stages, what is fetched ahead must stay in cache until its turn.
+    tile = {array: _held(array, extents) for array in (*launch.reads, *launch.writes)}
+    staged, along = len(tiling.pipeline.nests) > 3, schedule.lanes == launch.sweep
+    if staged and along and _level(sum(tile[array] for array in launch.reads) + sum(tile.values()) + on_chip):
+        compute += 0.008 * tiles * sum(tile.values())
     traffic = moved = 0.0
     seen: set[Array] = set()
     for item in tiling.pipeline.items:
@@ -170,19 +176,16 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             continue
         compute += tiles * (8 + sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body))
         read, written = _touched(item)
-        block = {
-            array: volume(set(array.axes) & set(whole), whole) * dtypes.itemsize(array.dtype)
-            for array in read | written
-        }
-        # What is fetched ahead must stay in the second cache until its turn.
-        ahead = sum(volume(set(a.axes) & set(extents), extents) * dtypes.itemsize(a.dtype) for a in read)
-        floods = len(tiling.pipeline.nests) > 3 and _level(2 * ahead) > 1
+        block = {array: _held(array, whole) for array in read | written}
+        floods = staged and _level(2 * sum(tile[array] for array in read)) > 1
         for array, size in block.items():
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
-            traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.3 if floods else 1)
+            traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.5 if floods else 1)
             moved += block[array] if distance is None or (array in seen and not schedule.resident) else 0
         seen |= read
+    if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
+        compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
     bulk = 1 + schedule.unroll / 160  # Other things equal, less code is faster.
     return compute * bulk, traffic * bulk, moved
 
