@@ -93,7 +93,7 @@ def memory() -> None:
         sf.ops.softmax(x)
         before = _resident_bytes("VmRSS") if call == 1000 else before
     print(f"| Memory kept by a million calls | {_resident_bytes('VmRSS') - before} bytes |")
-    for length in (10240, 1024):
+    for length in (1024, 10240):
         u, matrix = np.full((2, 1536, length), 0.1, np.float32), np.ones((2, 16, length), np.float32)
         call = partial(sf.ops.selective_scan, u, u.copy(), -np.ones((1536, 16), np.float32), matrix, matrix)
         kept = call()  # So that the next result cannot reuse its pages.

@@ -143,13 +143,12 @@ def _reuse_distance(tiling: Tiling, array: Array, sizes: Sizes) -> float | None:
 def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, sizes: Sizes) -> float:
     unit, cycles = array.unit or "", 1 / _BYTES_A_CYCLE[level]
     run = dtypes.itemsize(array.dtype) * extents.get(unit, 1)
+    in_runs = extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1)
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
         cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
-    elif level == _MEMORY and array in tiling.launch.writes:  # Each line is read before it is written.
-        cycles *= 1.5
-    if extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1):
-        cycles *= (max(run, CACHE_LINE) + _MISS_BYTES) / run
-    return cycles
+    elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
+        cycles *= 2.2 if in_runs and run <= 16 * CACHE_LINE and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
+    return cycles * (max(run, CACHE_LINE) + _MISS_BYTES) / run if in_runs else cycles
 
 
 def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
