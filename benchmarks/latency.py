@@ -15,6 +15,7 @@ import torch
 
 import scanfold as sf
 from benchmarks.timing import hardware, interleaved
+from scanfold.runtime import pages
 
 FIRST_CALL = """
 import sys, time
@@ -96,7 +97,8 @@ def memory() -> None:
     for length in (1024, 10240):
         u, matrix = np.full((2, 1536, length), 0.1, np.float32), np.ones((2, 16, length), np.float32)
         call = partial(sf.ops.selective_scan, u, u.copy(), -np.ones((1536, 16), np.float32), matrix, matrix)
-        kept = call()  # So that the next result cannot reuse its pages.
+        kept = call()
+        pages.release()
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident_bytes("VmRSS")
         call()

@@ -24,6 +24,11 @@ def borrow(size: int) -> NDArray[np.uint8]:
     return block
 
 
+def release() -> None:
+    """Gives up all that is spare."""
+    _spare.clear()
+
+
 def _region(size: int) -> memoryview:
     others: list[memoryview] = []
     with suppress(IndexError):

@@ -70,6 +70,7 @@ def _reloads(stage: Stage, extents: Sizes) -> float:
 def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) -> float:
     width, arithmetic, sweep = tiling.width(stage), operations(stage), tiling.launch.sweep
     registers, along = max(1.0, width / tiling.register_lanes), stage.lane == stage.serial
+    narrowest = tiling.target.vector_bytes / tiling.register_lanes  # Wider values take more registers.
     counts: dict[str, float] = {a: math.ceil(extents[a] / (width if a == stage.lane else 1)) for a in stage.domain}
     if stage.lane and stage.lane not in dict(tiling.launch.inner) and extents[stage.lane] > width / registers:
         counts[stage.lane] += extents[stage.lane] / sizes[stage.lane]  # A length is seldom a whole number of vectors.
@@ -105,7 +106,7 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             work += cost + (4 * wide if isinstance(job, Scan) else 0)
             chain = max(chain, _LATENCY * max(1, cost / 2))
             around += sideways + (0 if along else 1 + 2 * wide) * registers
-            live += len(job.carry)
+            live += (len(job.carry) + cost // 8) * dtypes.itemsize(merge.identity[0].dtype) / narrowest
     work += _reloads(stage, extents)
     spilled = max(0.0, (live + 4 + arithmetic / 16) * registers - tiling.target.vector_registers)
     # One register's worth of a long formula leaves too little independent work in flight.

@@ -23,7 +23,6 @@ from scanfold.dsl.ir import (
     substitute,
     total,
     walk,
-    where,
 )
 from scanfold.dsl.merges import is_float, unguarded
 from scanfold.schedules import algebra
@@ -95,7 +94,7 @@ def _overflow(state: State, identity: Node) -> Iterator[Node]:
         return
     value: Node = state
     if isinstance(identity, Const) and math.isinf(identity.value):
-        value = where(apply("eq", state, identity), 0, state)
+        value = apply("maximum" if identity.value < 0 else "minimum", state, 0)
     yield apply("isnan", total("add", value * 0, [state.fold.axis]))
 
 

@@ -11,11 +11,17 @@ from scanfold.codegen.cpu.machine import VectorLanes
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
-from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
+from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View, const, plain_merge
 from scanfold.schedules import algebra
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
 from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN, Partials, Tiling
-from scanfold.schedules.stages import Keep, Reduce, Scan, Stage, Transpose, Write
+from scanfold.schedules.stages import Job, Keep, Reduce, Scan, Stage, Transpose, Write
+
+
+def _is_count(job: Job) -> bool:
+    """A sum of ones needs no loop."""
+    counting = plain_merge("add", "float64").results, (const(1, "float64"),)
+    return isinstance(job, Reduce) and (job.fold.merge.results, job.fold.elements) == counting
 
 
 @dataclass
@@ -59,6 +65,10 @@ class Nests:
 
     def stage(self, stage: Stage) -> None:
         machine, sweep, strip = self.arithmetic.builder, self.tiling.launch.sweep, self.tiling.strip(stage)
+        if stage.domain == {sweep} and all(map(_is_count, stage.jobs)):
+            for job in (job for job in stage.jobs if isinstance(job, Reduce)):
+                self.add_to_total(job, {0: self.extent[sweep].to("float64")}, Point())
+            return
         if strip is None:
             self._walk(stage)
             return

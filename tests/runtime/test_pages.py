@@ -45,7 +45,7 @@ def test_a_large_result_can_be_changed_in_place_under_autograd():
 
 
 def test_what_is_kept_is_bounded_by_the_limit_and_by_what_was_in_use():
-    pages._spare.clear()
+    pages.release()
     tracemalloc.start()
     for megabytes in range(1, 40):
         pages.borrow(megabytes << 20)
