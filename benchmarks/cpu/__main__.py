@@ -1,4 +1,4 @@
-"""The CPU benchmark: `python -m benchmarks.cpu`. It prints a Markdown table, and takes about a quarter of an hour."""
+"""The CPU benchmark: `python -m benchmarks.cpu`. It prints a Markdown table, and takes five to fifteen minutes."""
 
 import argparse
 import os
