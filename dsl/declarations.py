@@ -8,7 +8,7 @@ from typing import Any
 from scanfold.dsl import dtypes
 from scanfold.dsl.claims import Claim, Field
 from scanfold.dsl.errors import ArgumentError, Line, SpecError, blaming, definition_line, spec_error
-from scanfold.dsl.ir import Const, Index, Input, Node, Number, Size, operands, walk
+from scanfold.dsl.ir import Const, Index, Input, Node, Number, Size, is_map, operands, walk
 from scanfold.dsl.reference import function_of
 from scanfold.dsl.values import Scope, Value, as_value, common_type, current_scope, default_dtype, holding, tracing
 
@@ -46,8 +46,11 @@ class Declaration:
             if self.declared[at] not in dtypes.INTEGERS:
                 types[at] = holding(dtype, [state[at] for state in (*states, self.identity) if state]), weak
         while True:
-            pairs = zip(variables("left", types), self.trace(types), strict=True)
-            wider = [_settle(*common_type(pair)) for pair in pairs]
+            results = self.trace(types)
+            wider = [_settle(*common_type(pair)) for pair in zip(variables("left", types), results, strict=True)]
+            for at in _counted_into_floats(types, results):
+                if self.declared[at] == "float" and dtypes.kind(wider[at][0]) == "int":
+                    wider[at] = "float64" if wider[at][0] == "uint64" else "int64", False
             if wider == types:
                 return tuple(types)
             types = wider
@@ -185,6 +188,17 @@ def _count(fields: int) -> str:
 
 def _settle(dtype: str, weak: bool) -> FieldType:
     return (default_dtype(dtypes.kind(dtype)) if weak else dtype), weak
+
+
+def _counted_into_floats(types: Sequence[FieldType], results: Sequence[Value]) -> list[int]:
+    """The fields whose integer arithmetic feeds a float, as in exp(m1 - m). There a wrapped value is never meant."""
+    floats = flatten([result for result in results if result.kind in ("float", "complex")])
+    sums = (
+        node for node in walk(floats) if is_map(node, "add", "sub", "mul", "neg") and dtypes.kind(node.dtype) == "int"
+    )
+    read = set(walk(sums))
+    sides = zip(variables("left", types), variables("right", types), strict=True)
+    return [at for at, both in enumerate(sides) if not read.isdisjoint(flatten(both))]
 
 
 def _first_type(declared: str, values: Sequence[Value]) -> FieldType:

@@ -251,3 +251,10 @@ def test_half_precision_accumulates_in_float32(backend):
 def test_half_precision_is_rounded_once_and_to_nearest(backend, dtype, axis):
     x = along(axis, np.ones((3, 5000)), dtype)
     np.testing.assert_array_equal(run(backend, sf.ops.cumsum, x, axis), np.cumsum(x.astype(float), axis).astype(dtype))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", slow("simulator")])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, slow(np.uint64)])
+def test_a_users_softmax_of_integers_does_not_wrap(backend, dtype):
+    x = np.array([[1, 2, 3], [max(np.iinfo(dtype).min, -128), 127, 126]], dtype)
+    assert_close(run(backend, textbook_softmax, x, -1), scipy.special.softmax(x.astype(float), -1), 1e-6)
