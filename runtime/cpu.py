@@ -18,6 +18,7 @@ from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Sizes, volume
 from scanfold.schedules.steps import Solution
 
+_WAKING_SECONDS = 40e-6  # The least work that pays for waking the workers, which takes the caller about 10 us.
 _loaded: dict[str, "CpuExecutable"] = {}
 
 
@@ -70,17 +71,20 @@ class CpuExecutable:
         words, shared = [pool.address, len(solution.steps)], False
         for number, (step, routine) in enumerate(zip(solution.steps, self.artifact.routines, strict=True)):
             units = math.prod(-(-sizes[axis] // span) for axis, span in routine.units)
-            shares = int(self._seconds(number, sizes) / cpu_costs.THREAD_SECONDS)
+            seconds = self._seconds(number, sizes)
+            worth = max(int(seconds / cpu_costs.THREAD_SECONDS), 1)
             row = {
                 Row.FUNCTION: self._functions[number].__chandle__(),
                 Row.UNITS: units,
-                Row.GRAIN: -(-units // max(shares, 1)),
+                Row.THREADS: min(worth, units),
+                Row.WAKES: seconds >= _WAKING_SECONDS,
+                Row.GRAIN: -(-units // worth),
                 Row.SCRATCH_BYTES: routine.scratch[0]
                 + routine.scratch[1] * -(-step.launch.length(sizes) // routine.tile),
                 Row.LENGTH: Row.PARAMETERS + len(routine.parameters),
             }
             words += [*row.values(), *(values[parameter] for parameter in routine.parameters)]
-            shared |= units > row[Row.GRAIN]
+            shared |= row[Row.THREADS] > 1
         table = np.array(words, np.int64)
         run, workspace_bytes = partial(threads.native()["run"], numpy_address(table)), offsets[-1]
         if not shared and not workspace_bytes:

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from scanfold.codegen.cpu.artifacts import Pool
+from scanfold.codegen.cpu.artifacts import Pool, Share
 from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.cache import cached
 from scanfold.runtime.native import load_object
+from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import host
 
 MAX_THREADS = 1024
@@ -39,14 +40,15 @@ def _allowed() -> int:
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    return min(cores, MAX_THREADS)
 
 
 class ThreadPool:
     """Its state has one address for the life of the process, and of any fork of it."""
 
     def __init__(self) -> None:
-        self.state = np.zeros(Pool.WORDS, np.int64)
+        words = np.zeros(Pool.SHARES + (MAX_THREADS + 1) * Share.WORDS, np.int64)
+        self.state = words[-words.ctypes.data % CACHE_LINE // 8 :]
         self.address = self.state.ctypes.data
         self.wanted: int | None = None
         self._reset()
@@ -66,7 +68,6 @@ class ThreadPool:
     def _announce(self, threads: int) -> None:
         self._pthread("mutex_lock", Pool.LOCK)
         self.state[Pool.THREADS] = threads
-        self.state[Pool.GENERATION] += 1
         self._pthread("cond_broadcast", Pool.POSTED)
         self._pthread("mutex_unlock", Pool.LOCK)
 
@@ -78,8 +79,8 @@ class ThreadPool:
             self._announce(count)
             self.running = True
             with suppress(RuntimeError):  # No thread can start at exit, or past a limit; the caller does the work.
-                for _ in range(count - 1):
-                    worker = threading.Thread(target=serve, args=(self.address,), name="scanfold", daemon=True)
+                for number in range(1, count):
+                    worker = threading.Thread(target=serve, args=(self.address, number), name="scanfold", daemon=True)
                     worker.start()
                     self._workers.append(worker)
 

@@ -19,7 +19,7 @@ from scanfold.schedules.steps import Estimate
 
 # The machine's cores, not the threads in use: the schedule, and with it the bits of a result, must not depend on those.
 CORES = os.cpu_count() or 1
-THREAD_SECONDS = 12e-6  # The least work that is worth handing to another thread.
+THREAD_SECONDS = 3e-6  # The least work that is worth handing to a thread that is awake.
 _HERTZ = 3.5e9
 _CACHE_BYTES = (36 << 10, 520 << 10, 32 << 20, math.inf)  # What each level can give a kernel, and memory.
 _LAUNCH_CYCLES = 1000
@@ -212,7 +212,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     for tiling in tilings:
         compute, traffic, size = _unit_cost(tiling, sizes)
         units, each = unit_count(tiling, sizes), _blocks_a_unit(tiling, sizes) * _seconds(compute, traffic)
-        together = (math.ceil(units / CORES) + 1 / 16) * each + THREAD_SECONDS / 4
+        together = (math.ceil(units / CORES) + 1 / 16) * each + THREAD_SECONDS
         seconds += min(units * each, together) + _LAUNCH_CYCLES / _HERTZ
         blocks = units * _blocks_a_unit(tiling, sizes)
         computing, waiting, moved = computing + blocks * compute, waiting + blocks * traffic, moved + blocks * size

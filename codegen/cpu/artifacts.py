@@ -13,10 +13,12 @@ class Row(IntEnum):
 
     FUNCTION = 0
     UNITS = 1
-    GRAIN = 2  # The fewest units worth giving to a thread.
-    SCRATCH_BYTES = 3
-    LENGTH = 4  # Of the whole row, in words.
-    PARAMETERS = 5
+    THREADS = 2  # The most that the work is worth.
+    WAKES = 3  # Whether it is worth waking them.
+    GRAIN = 4  # The fewest units worth a claim.
+    SCRATCH_BYTES = 5
+    LENGTH = 6  # Of the whole row, in words.
+    PARAMETERS = 7
 
 
 class Frame(IntEnum):
@@ -24,31 +26,43 @@ class Frame(IntEnum):
 
     ARGUMENTS = 0  # The address of the call's tvm-ffi arguments: the table of rows, the workspace, then each array.
     ROW = 1
-    BEGIN = 2
-    END = 3
-    SCRATCH = 4
+    SHARES = 2  # The address of the first.
+    COUNT = 3  # Of the shares.
+    OWN = 4  # Which of them this thread starts with.
+    SCRATCH = 5
+
+
+class Share(IntEnum):
+    """The words of one thread's range of units. They have a cache line to themselves."""
+
+    NEXT = 0
+    END = 1
+    WORDS = 8
 
 
 class Pool(IntEnum):
-    """The words of the thread pool's state. The lock and the conditions have 64 bytes each."""
+    """The words of the thread pool's state. Each multiple of 8 starts a cache line."""
 
     LOCK = 0
     POSTED = 8
     FINISHED = 16
     THREADS = 24  # How many may work, the caller among them. 0 tells the workers to leave.
-    BUSY = 25
-    GENERATION = 26
+    GENERATION = 25  # How many jobs have been posted.
+    OPEN = 26  # Whether workers may join the last one.
     ARGUMENTS = 27
     ROW = 28
-    FRONT = 29
-    BACK = 30
-    ACTIVE = 31
-    WORDS = 32
+    COUNT = 29
+    ACTIVE = 32  # How many have joined it, and not left.
+    CALLERS = 40  # Only one that finds no other gets the workers.
+    ENDED = 41  # When the last job was done with them, in nanoseconds.
+    IDLE = 48  # How many sleep on POSTED.
+    WAITING = 49  # How many sleep on FINISHED.
+    SHARES = 56
 
 
 @dataclass(frozen=True)
 class Routine:
-    """One launch. It computes a range of units, each a block or a group of rows.
+    """One launch. It computes the units that it claims, each a block or a group of rows.
 
     units:    each parallel axis, and how many of its positions a unit takes.
     scratch:  the bytes that a thread needs, and the more that it needs for each `tile` positions of `sweep`.

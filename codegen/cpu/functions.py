@@ -28,6 +28,9 @@ class _Format:
     exp: tuple[float, ...]  # (exp(r) - 1) / r for |r| <= ln(2) / 2
     exp2: tuple[float, ...]  # (2^r - 1) / r for |r| <= 1 / 2
     expm1: tuple[float, ...]  # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
+    steps: int  # How many powers 2^(j / steps) two AVX-512 registers hold.
+    exp_of_step: tuple[float, ...]  # As `exp` and `exp2`, on a range that many times shorter.
+    exp2_of_step: tuple[float, ...]
 
 
 _FORMATS = {
@@ -39,6 +42,9 @@ _FORMATS = {
         (0.999999702, 0.499991447, 0.166676402, 0.0418983884, 0.00829022937),
         (0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647273),
         (0.49999997, 0.166665435, 0.0416672006, 0.00836658012, 0.00138825097),
+        32,
+        (1.00001466, 0.49999997),
+        (0.693157315, 0.240226492),
     ),
     "float64": _Format(
         "int64",
@@ -48,6 +54,9 @@ _FORMATS = {
         tuple(1 / math.factorial(k) for k in range(1, 14)),
         tuple(_LN2**k / math.factorial(k) for k in range(1, 14)),
         tuple(1 / math.factorial(k) for k in range(2, 14)),
+        16,
+        tuple(1 / math.factorial(k) for k in range(1, 8)),
+        tuple(_LN2**k / math.factorial(k) for k in range(1, 8)),
     ),
 }
 # (log1p(f) - f) / f^2, for |f| <= 1 / 3 and for 0 <= f <= 1.
@@ -98,7 +107,7 @@ class CpuArithmetic(Arithmetic):
             case "exp" | "exp2":
                 return self._exp(x, base_two=primitive == "exp2")
             case "fexp" | "fexp2":
-                return self._small_exp(x, base_two=primitive == "fexp2")
+                return self._exp(x, base_two=primitive == "fexp2", small=True)
             case "expm1":
                 return self._expm1(x)
             case "log":
@@ -151,43 +160,57 @@ class CpuArithmetic(Arithmetic):
         x = x.held()
         return self.builder.select(x > bound, bound, x).held()
 
-    def _reduce(self, x: Value, offset: int, base_two: bool = False) -> tuple[Value, Value]:
-        """Splits x into n ln(2) + r. Gives a word whose low bits are n + offset, and r."""
+    def _reduce(self, x: Value, offset: int, base_two: bool = False, steps: int = 1) -> tuple[Value, Value, Value]:
+        """Splits x into n ln(2) + r. Gives a word whose low bits are the integer (n + offset) * steps, n, and r."""
         form = _FORMATS[x.dtype]
-        magic = 1.5 * 2**form.mantissa + offset  # Adding it rounds to an integer.
+        magic = 1.5 * 2**form.mantissa / steps + offset  # Adding it rounds to a step.
         shifted = (x + magic if base_two else x * (1 / _LN2) + magic).held()
         whole = (shifted - magic).held()
         rest = x - whole if base_two else whole * -form.ln2[1] + (whole * -form.ln2[0] + x)
-        return shifted.bits_as("u" + form.bits).held(), rest.held()
+        return shifted.bits_as("u" + form.bits).held(), whole, rest.held()
 
-    def _exp(self, x: Value, base_two: bool) -> Value:
-        """The power of two is applied in two halves, so that results may be subnormal or overflow."""
+    def _exp(self, x: Value, base_two: bool = False, small: bool = False) -> Value:
+        """`small` promises a result of at most 2^60."""
         form, unit = _FORMATS[x.dtype], 1 if base_two else _LN2
-        x = self._at_most(self._at_least(x, -(form.bias + form.mantissa + 2) * unit), (form.bias + 2) * unit)
-        word, rest = self._reduce(x, 2 * form.bias, base_two)
+        x = self._at_least(x, -(form.bias + form.mantissa + 2) * unit)
+        x = x if small else self._at_most(x, (form.bias + 2) * unit)
+        if self.builder.has_tables:
+            return self._exp_by_table(x, base_two)
+        return self._small_exp(x, base_two) if small else self._exp_in_halves(x, base_two)
+
+    def _exp_by_table(self, x: Value, base_two: bool) -> Value:
+        machine, form = self.builder, _FORMATS[x.dtype]
+        word, whole, rest = self._reduce(x, 0, base_two, form.steps)
+        step = machine.look_up([2 ** (j / form.steps) for j in range(form.steps)], word, x.dtype)
+        slope = _polynomial(rest, form.exp2_of_step if base_two else form.exp_of_step)
+        return machine.scale(slope * (step * rest) + step, whole)
+
+    def _exp_in_halves(self, x: Value, base_two: bool) -> Value:
+        """The power of two is applied in two halves, so that results may be subnormal or overflow."""
+        form = _FORMATS[x.dtype]
+        word, _, rest = self._reduce(x, 2 * form.bias, base_two)
         half, exponent = (word << form.mantissa - 1).held(), (2 * form.bias + 1) << form.mantissa
         lower, upper = half & exponent, (half + (1 << form.mantissa - 1)) & exponent
         near_one = _polynomial(rest, (1, *(form.exp2 if base_two else form.exp)))
         return near_one * lower.bits_as(x.dtype) * upper.bits_as(x.dtype)
 
-    def _small_exp(self, x: Value, base_two: bool = False) -> Value:
-        """For results up to 2^60. The scale is always a normal number, so one product rounds to a subnormal."""
-        form, unit = _FORMATS[x.dtype], 1 if base_two else _LN2
-        word, rest = self._reduce(
-            self._at_least(x, -(form.bias + form.mantissa + 2) * unit), form.bias + _HEADROOM, base_two
-        )
+    def _small_exp(self, x: Value, base_two: bool) -> Value:
+        """The scale is always a normal number, so one product rounds to a subnormal."""
+        form = _FORMATS[x.dtype]
+        word, _, rest = self._reduce(x, form.bias + _HEADROOM, base_two)
         tiny = _polynomial(
             rest, [coefficient * 2.0**-_HEADROOM for coefficient in (1, *(form.exp2 if base_two else form.exp))]
         )
         return tiny * (word << form.mantissa).bits_as(x.dtype)
 
     def _exp_of_minus_abs(self, x: Value) -> Value:
-        return self._small_exp(self.builder.intrinsic("copysign", x, self.builder.const(-1, x.dtype, x.lanes))).held()
+        negative = self.builder.intrinsic("copysign", x, self.builder.const(-1, x.dtype, x.lanes))
+        return self._exp(negative, small=True).held()
 
     def _expm1(self, x: Value) -> Value:
         form = _FORMATS[x.dtype]
         x = self._at_most(self._at_least(x, -40), (form.bias + 1.25) * _LN2)
-        word, rest = self._reduce(x, form.bias - 1)
+        word, _, rest = self._reduce(x, form.bias - 1)
         half = (word << form.mantissa).bits_as(x.dtype).held()
         near_zero = (_polynomial(rest, form.expm1) * (rest * rest) + rest).held()
         far = (half * near_zero + (half - 0.5)) * 2

@@ -20,8 +20,18 @@ from scanfold.codegen.lanes import LaneFunction, doublings
 from scanfold.dsl import dtypes
 from scanfold.schedules.targets import Target
 
-# TVM can express neither a store that bypasses the cache nor a fence.
-_STREAMING = """
+# TVM can express neither a store that bypasses the cache, nor a fence, nor an atomic access.
+_IMPORTED = """
+define linkonce_odr i64 @atomic_load(i64 %address) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr
+  %value = load atomic i64, ptr %pointer seq_cst, align 8
+  ret i64 %value
+}
+define linkonce_odr i64 @atomic_add(i64 %address, i64 %amount) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr
+  %old = atomicrmw add ptr %pointer, i64 %amount seq_cst
+  ret i64 %old
+}
 define linkonce_odr void @stream(i64 %address, <4 x i32> %value) alwaysinline {
   %pointer = inttoptr i64 %address to ptr
   store <4 x i32> %value, ptr %pointer, align 16, !nontemporal !0
@@ -33,6 +43,7 @@ define linkonce_odr void @drain() alwaysinline {
 }
 !0 = !{i32 1}
 """
+_PACKED = {"float32": "ps", "float64": "pd"}
 
 
 class Machine(Builder):
@@ -42,6 +53,7 @@ class Machine(Builder):
         super().__init__()
         self.target = target
         self.streams = False
+        self.has_tables = target.arch == "x86-64-v4"  # For `look_up` and `scale`.
         self.masks_are_free = target.arch == "x86-64-v4"  # A masked store of AVX2 can take tens of cycles.
         handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
         self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
@@ -51,9 +63,8 @@ class Machine(Builder):
     def function(self, name: str) -> Any:
         """Ends the function."""
         self.emit(tirx.Return(self.const(0, "int32").expr))
-        body = self.finish()
-        if self.streams:
-            body = tirx.AttrStmt(self.const(0, "int32").expr, "pragma_import_llvm", tvm.ir.StringImm(_STREAMING), body)
+        zero = self.const(0, "int32").expr
+        body = tirx.AttrStmt(zero, "pragma_import_llvm", tvm.ir.StringImm(_IMPORTED), self.finish())
         function = tirx.PrimFunc(self._parameters, body, PrimType("int32"))
         return function.with_attr("global_symbol", f"__tvm_ffi_{name}")
 
@@ -82,6 +93,28 @@ class Machine(Builder):
         """A pure LLVM intrinsic that has the type of its first operand."""
         result = tvm_type(args[0].dtype, args[0].lanes)
         return args[0].like(tirx.call_llvm_pure_intrin(result, f"llvm.{name}", *(arg.expr for arg in args)))
+
+    def look_up(self, table: Sequence[float], index: Value, dtype: str) -> Value:
+        """AVX-512 only. The table fills two registers, and the low bits of `index` choose from it."""
+        entries = [self.const(entry, dtype) for entry in table]
+        low, high = (self.shuffle(entries, range(at, at + len(table) // 2)) for at in (0, len(table) // 2))
+        name = f"x86.avx512.vpermi2var.{_PACKED[dtype]}.512"
+        return self._by_registers(lambda part: self.intrinsic(name, low, part, high), index)
+
+    def scale(self, value: Value, exponent: Value) -> Value:
+        """AVX-512 only. `value` times 2 ** floor(exponent), rounded once."""
+        name, lanes = f"x86.avx512.mask.scalef.{_PACKED[value.dtype]}.512", 64 // dtypes.itemsize(value.dtype)
+        every_lane, usual_rounding = self.const(-1, f"int{lanes}"), self.const(4, "int32")
+        return self._by_registers(
+            lambda a, b: self.intrinsic(name, a, b, a, every_lane, usual_rounding), value, exponent
+        )
+
+    def _by_registers(self, function: Callable[..., Value], *args: Value) -> Value:
+        """Applies a function of whole registers to values of any width."""
+        width, lanes = args[0].lanes, self.target.vector_bytes // dtypes.itemsize(args[0].dtype)
+        filled = [[arg.held()] * (lanes // width if 1 < width < lanes else 1) for arg in args]
+        pieces = ([self.shuffle(arg, range(at, at + lanes)) for arg in filled] for at in range(0, width, lanes))
+        return self.shuffle([function(*piece).held() for piece in pieces], range(width))
 
     def prefetch(self, address: Value) -> None:
         flags = (self.const(flag, "int32").expr for flag in (0, 3, 1))  # For reading, into the first level, data.
@@ -190,6 +223,14 @@ class Memory:
             spare = machine.stack(self.dtype, value.lanes)
             spare.store(0, value)
             self._in_pieces(count, value.lanes, lambda at, width: self.store(at + offset, spare.load(at, width)))
+
+    def peek(self, offset: Value | int) -> Value:
+        """An atomic load of a word."""
+        return self.machine.call("atomic_load", "int64", self.address(offset)).held()
+
+    def add(self, offset: Value | int, amount: Value | int) -> Value:
+        """An atomic addition to a word. Gives what it held before."""
+        return self.machine.call("atomic_add", "int64", self.address(offset), self.machine.operand(amount)).held()
 
     def _in_pieces(self, count: Value, lanes: int, move: Callable[[Value, int], None]) -> None:
         """Covers fewer than `lanes` elements with a piece for each bit of `count`."""

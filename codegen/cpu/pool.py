@@ -1,24 +1,55 @@
 """The thread pool's native half.
 
-TVM's own pool pins the calling thread, spins against torch's, and hangs after a fork. Here threads claim ranges of
-units under a lock, so the caller never waits for a worker that has not started, and an idle worker sleeps.
+TVM's own pool pins the calling thread, spins against torch's, and hangs after a fork. Here each thread starts on its
+own share of the units, so data stays in one cache from call to call, and then helps with the others. The caller never
+waits for a worker that has not started, and an idle worker sleeps. The lock serves only to sleep and to wake.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from scanfold.codegen.builder import Value
-from scanfold.codegen.cpu.artifacts import Frame, Pool, Row
+from scanfold.codegen.cpu.artifacts import Frame, Pool, Row, Share
 from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
 
 _POLLS = 400  # How often a thread yields before it sleeps: about 0.1 ms, which is twice the cost of waking it.
+_SERIES_NANOSECONDS = 80_000
+_SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
 def build(target: Target) -> bytes:
     return assemble([_run(target), _serve(target)], target)[0]
+
+
+class Claims:
+    """How a routine takes its units: in ever smaller runs, from its own share and then from each other."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine = machine
+        self._at, self._end, self._emptied = (machine.variable(machine.const(0, "int64"), "claim") for _ in range(3))
+
+    def next(self) -> Value:
+        """A unit, or -1 when none is left."""
+        machine, at, end, emptied = self.machine, self._at, self._end, self._emptied
+        count = machine.words.load(Frame.COUNT)
+        with machine.repeat_while((at.value >= end.value) & (emptied.value < count)):
+            number = (machine.words.load(Frame.OWN) + emptied.value) % count
+            share = machine.memory(machine.words.load(Frame.SHARES) + number * (8 * Share.WORDS), "int64", "share")
+            limit = share.load(Share.END)
+            left = (limit - share.peek(Share.NEXT)).held("left")
+            with machine.when(left > 0):
+                grain = machine.memory(machine.words.load(Frame.ROW), "int64", "row").load(Row.GRAIN)
+                run = (left >> 2).max(grain).held("run")
+                at.set(share.add(Share.NEXT, run))
+                end.set((at.value + run).min(limit))
+            with machine.otherwise():
+                emptied.set(emptied.value + 1)
+        unit = machine.select(at.value < end.value, at.value, -1).held("unit")
+        at.set(at.value + 1)
+        return unit
 
 
 class _Thread:
@@ -32,32 +63,34 @@ class _Thread:
         pointers = (self.machine.pointer(self.address + 8 * word) for word in words)
         self.machine.run(self.machine.call(f"pthread_{name}", "int32", *pointers))
 
-    def set(self, word: Pool, value: Value | int) -> None:
-        self.state.store(word, self.machine.operand(value))
+    def now(self) -> Value:
+        machine, time = self.machine, self.machine.stack("int64", 2)
+        machine.run(machine.call("clock_gettime", "int32", machine.const(0, "int32"), time.address(0)))
+        return time.load(0) * 1_000_000_000 + time.load(1)
 
-    @contextmanager
-    def unlocked(self) -> Iterator[None]:
-        self.pthread("mutex_unlock", Pool.LOCK)
-        yield
-        self.pthread("mutex_lock", Pool.LOCK)
-
-    def wait(self, condition: Pool, word: Pool, equal: bool, value: Value | int) -> None:
-        """With the lock held, waits for as long as a word is `equal`, or not, to `value`."""
+    def wait(self, condition: Pool, holds: Callable[[], Value]) -> None:
+        """Returns when `holds` is false. Whoever makes it so must then call `wake`."""
         machine = self.machine
-
-        def holds() -> Value:
-            same = self.state.load(word).equals(value)
-            return same if equal else ~same
-
         waiting, polls = machine.variable(holds()), machine.variable(machine.const(_POLLS, "int64"))
-        with machine.when(waiting.value), self.unlocked(), machine.repeat_while(waiting.value & (polls.value > 0)):
+        with machine.repeat_while(waiting.value & (polls.value > 0)):
             machine.run(machine.call("sched_yield", "int32"))
             polls.set(polls.value - 1)
             waiting.set(holds())
-        waiting.set(holds())
-        with machine.repeat_while(waiting.value):
-            self.pthread("cond_wait", condition, Pool.LOCK)
+        with machine.when(waiting.value):
+            self.pthread("mutex_lock", Pool.LOCK)
+            self.state.add(_SLEEPERS[condition], 1)
             waiting.set(holds())
+            with machine.repeat_while(waiting.value):
+                self.pthread("cond_wait", condition, Pool.LOCK)
+                waiting.set(holds())
+            self.state.add(_SLEEPERS[condition], -1)
+            self.pthread("mutex_unlock", Pool.LOCK)
+
+    def wake(self, condition: Pool) -> None:
+        with self.machine.when(self.state.peek(_SLEEPERS[condition]) > 0):
+            self.pthread("mutex_lock", Pool.LOCK)  # Once it is free, each of them is really asleep.
+            self.pthread("mutex_unlock", Pool.LOCK)
+            self.pthread("cond_broadcast", condition)
 
     @contextmanager
     def scratch(self, row: Value) -> Iterator[Value]:
@@ -69,32 +102,43 @@ class _Thread:
             yield ((block + (CACHE_LINE - 1)) & -CACHE_LINE).held("scratch")
             machine.run(machine.call("free", "void", block))
 
-    def compute(self, arguments: Value, row: Value, begin: Value | int, end: Value, scratch: Value) -> None:
+    def compute(self, row: Value, words: dict[Frame, Value | int]) -> None:
         machine = self.machine
         frame, result = machine.stack("int64", len(Frame)), machine.stack("int64", 2)
-        for word, value in zip(Frame, (arguments, row, begin, end, scratch), strict=True):
+        for word, value in {Frame.ROW: row, **words}.items():
             frame.store(word, machine.operand(value))
         result.store(0, machine.const(0, "int64", 2))
         function = machine.memory(row, "int64", "row").load(Row.FUNCTION)
         count = machine.const(0, "int32")
         machine.run(machine.call("TVMFFIFunctionCall", "int32", function, frame.address(0), count, result.address(0)))
 
-    def work(self, from_front: bool) -> None:
-        """With the lock held, claims ever smaller ranges until none is left.
+    def take_part(self, own: Value | int, scratch: Value) -> None:
+        state = self.state
+        job = {Frame.ARGUMENTS: state.load(Pool.ARGUMENTS), Frame.COUNT: state.load(Pool.COUNT)}
+        place = {Frame.SHARES: state.address(Pool.SHARES), Frame.OWN: own, Frame.SCRATCH: scratch}
+        self.compute(state.load(Pool.ROW), {**job, **place})
 
-        The caller starts at one end and the workers at the other, so that data tends to stay in the same cache.
-        """
+    def lead(self, row: Value, units: Value, count: Value, scratch: Value) -> None:
+        """Posts a job for `count` threads, and returns when it is done."""
         machine, state = self.machine, self.state
-        arguments, row = state.load(Pool.ARGUMENTS), state.load(Pool.ROW)
-        grain = machine.memory(row, "int64", "row").load(Row.GRAIN)
-        left = machine.variable(state.load(Pool.BACK) - state.load(Pool.FRONT), "left")
-        with self.scratch(row) as scratch, machine.repeat_while(left.value > 0):
-            share = (left.value // (3 * state.load(Pool.THREADS).max(1))).max(grain).min(left.value).held("share")
-            begin = (state.load(Pool.FRONT) if from_front else state.load(Pool.BACK) - share).held("begin")
-            self.set(*((Pool.FRONT, begin + share) if from_front else (Pool.BACK, begin)))
-            with self.unlocked():
-                self.compute(arguments, row, begin, begin + share, scratch)
-            left.set(state.load(Pool.BACK) - state.load(Pool.FRONT))
+        with machine.loop(count, "share") as number:
+            state.store(number * Share.WORDS + (Pool.SHARES + Share.NEXT), units * number // count)
+            state.store(number * Share.WORDS + (Pool.SHARES + Share.END), units * (number + 1) // count)
+        for word, value in ((Pool.ARGUMENTS, machine.arguments), (Pool.ROW, row), (Pool.COUNT, count)):
+            state.store(word, value)
+        state.add(Pool.OPEN, 1)
+        state.add(Pool.GENERATION, 1)
+        self.wake(Pool.POSTED)
+        self.take_part(0, scratch)
+        state.add(Pool.OPEN, -1)
+        self.wait(Pool.FINISHED, lambda: state.peek(Pool.ACTIVE) > 0)
+
+    def work_alone(self, row: Value, units: Value, scratch: Value) -> None:
+        share = self.machine.stack("int64", Share.WORDS)
+        share.store(Share.NEXT, self.machine.const(0, "int64"))
+        share.store(Share.END, units)
+        job: dict[Frame, Value | int] = {Frame.ARGUMENTS: self.machine.arguments, Frame.COUNT: 1}
+        self.compute(row, job | {Frame.SHARES: share.address(0), Frame.OWN: 0, Frame.SCRATCH: scratch})
 
 
 def _run(target: Target) -> Any:
@@ -107,28 +151,22 @@ def _run(target: Target) -> Any:
     with machine.loop(table.load(1), "step"), machine.when(~failed.value):
         row = position.get()
         words = machine.memory(row, "int64", "row")
-        units, shared = words.load(Row.UNITS), machine.variable(machine.const(False, "bool"), "shared")
-        with machine.when((units > words.load(Row.GRAIN)) & (thread.state.load(Pool.THREADS) > 1)):
-            thread.pthread("mutex_lock", Pool.LOCK)
-            shared.set(thread.state.load(Pool.BUSY).equals(0))  # If another caller has the pool, this one works alone.
-            with machine.when(shared.value):
-                thread.set(Pool.GENERATION, thread.state.load(Pool.GENERATION) + 1)
-                for word, value in ((Pool.BUSY, 1), (Pool.FRONT, 0), (Pool.BACK, units), (Pool.ROW, row)):
-                    thread.set(word, value)
-                thread.set(Pool.ARGUMENTS, machine.arguments)
-                with thread.unlocked():
-                    thread.pthread("cond_broadcast", Pool.POSTED)
-                thread.work(from_front=True)
-                thread.wait(Pool.FINISHED, Pool.ACTIVE, False, 0)
-                failed.set(thread.state.load(Pool.FRONT) < thread.state.load(Pool.BACK))
-                for word in (Pool.BUSY, Pool.FRONT, Pool.BACK):
-                    thread.set(word, 0)
-            thread.pthread("mutex_unlock", Pool.LOCK)
-        with machine.when(~shared.value):
-            failed.set(True)
-            with thread.scratch(row) as scratch:
-                thread.compute(machine.arguments, row, 0, units, scratch)
-                failed.set(False)
+        units, count = words.load(Row.UNITS), words.load(Row.THREADS).min(thread.state.peek(Pool.THREADS)).held("count")
+        failed.set(True)
+        with thread.scratch(row) as scratch:
+            failed.set(False)
+            alone = machine.variable(machine.const(True, "bool"), "alone")
+            with machine.when(count > 1):
+                with machine.when(thread.state.add(Pool.CALLERS, 1).equals(0)):
+                    # Small jobs wake the workers only where they come in a series, which then keeps them awake.
+                    in_series = thread.now() - thread.state.load(Pool.ENDED) < _SERIES_NANOSECONDS
+                    alone.set(words.load(Row.WAKES).equals(0) & ~in_series)
+                    with machine.when(~alone.value):
+                        thread.lead(row, units, count, scratch)
+                    thread.state.store(Pool.ENDED, thread.now())
+                thread.state.add(Pool.CALLERS, -1)
+            with machine.when(alone.value):
+                thread.work_alone(row, units, scratch)
         position.set(row + 8 * words.load(Row.LENGTH))
     with machine.when(failed.value):
         machine.fail("MemoryError", "no memory for a kernel's scratch space")
@@ -136,20 +174,20 @@ def _run(target: Target) -> Any:
 
 
 def _serve(target: Target) -> Any:
-    """`serve(pool)`: a worker's life, until the pool has no threads."""
+    """`serve(pool, number)`: a worker's life, until the pool has no threads."""
     machine = Machine(target)
-    thread = _Thread(machine, machine.words.load(1))
+    thread, number = _Thread(machine, machine.words.load(1)), machine.words.load(3)
     state = thread.state
-    thread.pthread("mutex_lock", Pool.LOCK)
-    alive = machine.variable(state.load(Pool.THREADS) > 0, "alive")
+    alive = machine.variable(machine.const(True, "bool"), "alive")
     with machine.repeat_while(alive.value):
-        seen = state.load(Pool.GENERATION)
-        with machine.when(state.load(Pool.FRONT) < state.load(Pool.BACK)):
-            thread.set(Pool.ACTIVE, state.load(Pool.ACTIVE) + 1)
-            thread.work(from_front=False)
-            thread.set(Pool.ACTIVE, state.load(Pool.ACTIVE) - 1)
-            thread.pthread("cond_signal", Pool.FINISHED)
-        thread.wait(Pool.POSTED, Pool.GENERATION, True, seen)
-        alive.set(state.load(Pool.THREADS) > 0)
-    thread.pthread("mutex_unlock", Pool.LOCK)
+        seen = state.peek(Pool.GENERATION)
+        # It counts itself before it looks, and the caller closes before it counts: so no job ends under a worker.
+        state.add(Pool.ACTIVE, 1)
+        with machine.when(state.peek(Pool.OPEN) > 0), machine.when(number < state.load(Pool.COUNT)):
+            with thread.scratch(state.load(Pool.ROW)) as scratch:
+                thread.take_part(number, scratch)
+        state.add(Pool.ACTIVE, -1)
+        thread.wake(Pool.FINISHED)
+        thread.wait(Pool.POSTED, lambda: state.peek(Pool.GENERATION).equals(seen) & (state.peek(Pool.THREADS) > 0))
+        alive.set(state.peek(Pool.THREADS) > 0)
     return machine.function("serve")

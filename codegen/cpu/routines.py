@@ -8,6 +8,7 @@ from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
+from scanfold.codegen.cpu.pool import Claims
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
@@ -42,15 +43,17 @@ class _Emitter:
 
     def emit(self, name: str) -> tuple[Any, Routine]:
         machine, arrays, launch = self.machine, self.arrays, self.launch
-        begin = machine.words.load(Frame.BEGIN)
-        with machine.loop(machine.words.load(Frame.END) - begin, "unit") as step:
-            rest = (begin + step).held()
+        claims = Claims(machine)
+        unit = machine.variable(claims.next(), "unit")
+        with machine.repeat_while(unit.value >= 0):
+            rest = unit.get()
             for axis, span in reversed(self.fast.units[1:]):
                 count = ((arrays.sizes[axis] + (span - 1)) // span).held()
                 arrays.origin[axis], rest = (rest % count * span).held(), (rest // count).held()
             for axis, span in self.fast.units[:1]:
                 arrays.origin[axis] = (rest * span).held()
             self._group() if launch.group else self._block()
+            unit.set(claims.next())
         if machine.streams:
             machine.run(machine.call("drain", "void"))
         scratch = self.fixed_bytes, self.tile_bytes

@@ -68,6 +68,28 @@ def test_several_python_threads_call_at_once():
             np.testing.assert_allclose(got, expected[:rows], rtol=1e-5)
 
 
+def test_a_long_series_of_small_calls_loses_no_rows_while_the_workers_change():
+    x, calling = np.arange(96_000, dtype=np.int32).reshape(96, 1000), threading.Event()
+    expected, out = x.cumsum(-1), np.empty(x.shape, np.int64)
+
+    def resize():
+        while calling.is_set():
+            for count in (2, 7, 1, 3):
+                sf.set_num_threads(count)
+                time.sleep(0.003)
+
+    calling.set()
+    with ThreadPoolExecutor(1) as executor:
+        executor.submit(resize)
+        try:
+            for _ in range(3000):
+                sf.ops.cumsum(x, out=out)
+                out[:, -1] = 0
+                assert (sf.ops.cumsum(x, out=out)[:, -1] == expected[:, -1]).all()
+        finally:
+            calling.clear()
+
+
 def _in_a_child(queue):
     queue.put((sf.ops.softmax(X).tobytes(), len(workers())))
 

@@ -1,10 +1,14 @@
 """The vector math functions against NumPy at a higher precision."""
 
+from dataclasses import replace
+from functools import cache
+
 import numpy as np
 import pytest
 from scipy import special
 
 import scanfold as sf
+from scanfold.schedules.targets import host
 
 EXACT = {
     "exp": np.exp,
@@ -22,6 +26,8 @@ EXACT = {
     "exp of -|x|": lambda x: np.exp(-np.abs(x)),
 }
 MOST_ULP = 4
+# AVX-512 has exponentials of its own, so a processor with it also runs the code of the others.
+TARGETS = [host(), *([replace(host(), arch="x86-64-v3")] if host().arch == "x86-64-v4" else [])]
 
 
 @sf.kernel("n -> n")
@@ -29,16 +35,23 @@ def function(x, *, name):
     return getattr(sf, name)(x) if name.isidentifier() else sf.exp(-abs(x))
 
 
+@cache
+def compiled(name, dtype, target):
+    return function.compile(sf.like(1 << 16, dtype), name=name, target=target)
+
+
 def worst_error(name, x):
     """In units of the last place. Where the exact result is NaN or rounds to infinity, so must ours."""
-    got = function(x, name=name)
+    got = [compiled(name, x.dtype, target)(x, name=name) for target in TARGETS]
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype(np.float64 if x.dtype == np.float32 else np.longdouble))
         rounded = exact.astype(x.dtype)
         finite = np.isfinite(rounded)
-        np.testing.assert_array_equal(got[~finite], rounded[~finite])
+        for own in got:
+            np.testing.assert_array_equal(own[~finite], rounded[~finite])
         below_top = np.minimum(np.abs(rounded[finite]), np.finfo(x.dtype).max * 0.75)
-        return np.max(np.abs(got[finite] - exact[finite]) / np.spacing(below_top), initial=0)
+        exact, ulp = exact[finite], np.spacing(below_top)
+        return np.max([np.max(np.abs(own[finite] - exact) / ulp, initial=0) for own in got])
 
 
 def edges(dtype):
@@ -62,6 +75,13 @@ def test_float64_is_within_four_ulp_across_the_range(name):
     anything = draw.integers(0, 1 << 64, 20_000, np.uint64).view(np.float64)
     usual = np.concatenate([draw.uniform(-scale, scale, 10_000) for scale in (1, 40, 750)])
     assert worst_error(name, np.concatenate([anything, usual, edges(np.float64)])) <= MOST_ULP
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_exp_has_the_same_bits_in_a_vector_of_any_width(dtype):
+    x = np.random.default_rng(0).uniform(-110, 90, 64).astype(dtype)
+    widths = [sf.CpuSchedule("n", tile=tile, unroll=4) for tile in (1, 2, 4, 8, 64)]
+    assert len({function.compile(x, name="exp", schedule=s)(x, name="exp").tobytes() for s in widths}) == 1
 
 
 @pytest.mark.slow
