@@ -56,7 +56,8 @@ def _results(tiling: Tiling, stages: Sequence[Stage]) -> Iterator[Prefetch]:
     """The tile that is about to be written."""
     for at, writer in enumerate(stages):
         for array in dict.fromkeys(job.store.array for job in writer.jobs if isinstance(job, Write)):
-            if (stage := _walker(tiling, stages[: at + 1], array)) is writer:
+            first = at if tiling.overlap and writer is tiling.overlap.late else 0
+            if (stage := _walker(tiling, stages[first : at + 1], array)) is writer:
                 yield _just_ahead(tiling, writer, array)
             elif stage:
                 yield Prefetch(stage, array, tiling.launch.sweep, 0, _lines(tiling, stage, array))

@@ -8,7 +8,7 @@ from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
-from scanfold.schedules.stages import Buffer, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
+from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
 from scanfold.schedules.steps import Schedule
 from scanfold.schedules.targets import Target
 
@@ -16,6 +16,7 @@ CACHE_LINE = 64
 _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
+_LONG_TILE = 1024
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -59,6 +60,18 @@ class Partials:
     @property
     def lane(self) -> str:
         return f"lanes.{self.side}"
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """A block's last stage waits for the next block, and runs in the loop of that one's busiest stage, `host`.
+
+    Results then go out to memory while there is arithmetic to do. `saved` are the small buffers that it needs a copy of.
+    """
+
+    late: Stage
+    host: Stage
+    saved: tuple[Buffer, ...]
 
 
 _pipeline = lru_cache(maxsize=256)(pipeline)
@@ -125,6 +138,28 @@ class Tiling:
                 fields = ({f: Buffer(job.fold.merge.identity[f].dtype, axes) for f in job.carry} for job in jobs)
                 found[stage] = Partials(axis, side, tuple(zip(jobs, fields, strict=True)))
         return found
+
+    @cached_property
+    def overlap(self) -> Overlap | None:
+        launch, nests = self.launch, self.pipeline.nests
+        stages = [nest for nest in nests if isinstance(nest, Stage) and launch.sweep in nest.domain]
+        if not (self.schedule.resident and stages and self.aligns(late := stages.pop())) or launch.split or launch.group:
+            return None
+        alike = (s for s in stages if (s.domain, s.lane, s.serial) == (late.domain, late.lane, late.serial))
+        host = max((stage for stage in alike if not stage.reverse), key=operations, default=None)
+        if host is None:
+            return None
+        # What the host keeps is read just before it is overwritten, and what a later stage keeps is still there.
+        later = (stage for stage in stages[stages.index(host) :] if stage.domain == late.domain)
+        intact = {job.buffer for stage in later for job in stage.jobs if isinstance(job, Keep)}
+        saved = tuple(dict.fromkeys(buffer for buffer in late.sources.values() if buffer not in intact))
+        return None if any(launch.sweep in buffer.axes for buffer in saved) else Overlap(late, host, saved)
+
+    def aligns(self, stage: Stage) -> Array | None:
+        """The array to whose alignment a long stage that only writes may shift its vectors."""
+        arrays = [job.store.array for job in stage.jobs if isinstance(job, Write)]
+        along = stage.lane == stage.serial == self.launch.sweep and self.schedule.tile >= _LONG_TILE
+        return arrays[0] if along and len(arrays) == len(stage.jobs) > 0 and arrays[0].unit == stage.lane else None
 
     def outer(self, stage: Stage) -> list[str]:
         """The loops around a stage's lanes and its serial axis."""

@@ -43,6 +43,7 @@ define linkonce_odr void @drain() alwaysinline {
 }
 !0 = !{i32 1}
 """
+STREAM_BYTES = 16  # The size and the alignment of one such store.
 _PACKED = {"float32": "ps", "float64": "pd"}
 
 
@@ -52,7 +53,6 @@ class Machine(Builder):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
-        self.streams = False
         self.has_tables = target.arch == "x86-64-v4"  # For `look_up` and `scale`.
         self.masks_are_free = target.arch == "x86-64-v4"  # A masked store of AVX2 can take tens of cycles.
         handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
@@ -254,9 +254,8 @@ class Memory:
             self.store(offset + lane * stride, spare.load(lane))
 
     def stream(self, offset: Value, value: Value) -> None:
-        """Stores past the cache. The address and the value's size must be multiples of 16 bytes."""
+        """Stores past the cache. The address and the value's size must be multiples of `STREAM_BYTES`."""
         machine, value = self.machine, value.to(self.dtype)
-        machine.streams = True
         count = value.lanes * dtypes.itemsize(self.dtype) // 4
         cast = tirx.call_intrin(tvm_type("int32", count), "tirx.reinterpret", value.expr)
         words, address = Value(machine, cast, "int32", count).held(), self.address(offset).held()

@@ -7,10 +7,11 @@ from functools import cached_property, partial
 
 from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cpu.functions import CpuArithmetic
-from scanfold.codegen.cpu.machine import VectorLanes
+from scanfold.codegen.cpu.machine import STREAM_BYTES, VectorLanes
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
+from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View, const, plain_merge
 from scanfold.schedules import algebra
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
@@ -26,7 +27,10 @@ def _is_count(job: Job) -> bool:
 
 @dataclass
 class Nests:
-    """`extent` holds how much of each axis is on chip now. `adding` says that a group's sums have begun."""
+    """`extent` holds how much of each axis is on chip now. `adding` says that a group's sums have begun.
+
+    `behind` is the block before, whose late stage is still to run, if the tiling has an `overlap`.
+    """
 
     arithmetic: CpuArithmetic
     arrays: Arrays
@@ -35,6 +39,7 @@ class Nests:
     extent: dict[str, Value]
     adding: Value
     start: dict[str, Value]  # Where the current strip starts in the tile.
+    behind: "Nests | None" = None
 
     @cached_property
     def prefetches(self) -> list[Prefetch]:
@@ -194,8 +199,12 @@ class _Line:
         between = partial(self._flush, sums) if sums and steps > RUN else None
         if (serial := stage.serial) is None:
             self._step(point)
+        elif nests.tiling.aligns(stage):
+            span, write = self._write_ends(nests.extent[serial])
+            with self.machine.loop(span // self.width) as number:
+                write(number * self.width)
         elif self.along:
-            nests.vectors(stage, point, self._step, between)
+            nests.vectors(stage, point, self._with_late_stage(serial), between)
         else:
             nests.count(
                 nests.extent[serial],
@@ -208,6 +217,42 @@ class _Line:
             for field, buffer in job.carry.items() if isinstance(job, Scan) else ():
                 if not self._is_whole() or State(job.fold, field, "final") in nests.tiling.launch.nodes:
                     self.scratch.store(buffer, point, self.registers[id(job)][field].value)
+
+    def _write_ends(self, extent: Value) -> tuple[Value, Callable[[Value], None]]:
+        """Writes the ragged ends of the line. Gives the length between them, and what writes a vector of that."""
+        machine, tiling, lane = self.machine, self.nests.tiling, self.nests.tiling.launch.sweep
+        array = tiling.aligns(self.stage)
+        assert array is not None
+        size = dtypes.itemsize(array.dtype)
+        boundary = min(STREAM_BYTES if tiling.streams(array) else CACHE_LINE, self.width * size)
+        head = ((-self.nests.arrays.address(array, self.point) & boundary - 1) // size).min(extent).held("head")
+        span = ((extent - head) & -self.width).held("span")
+
+        def write(position: Value, count: Value | None = None) -> None:
+            self._step(Point({**self.point.at, lane: (head + position).held()}, lane, self.width, count))
+
+        for position, count in ((-head, head), (span, (extent - head - span).held("tail"))):
+            with machine.when(count > 0):
+                write(position, count)
+        return span, write
+
+    def _with_late_stage(self, lane: str) -> Callable[[Point], None]:
+        """`_step`, which in the host also writes a vector of the block before."""
+        behind, tiling = self.nests.behind, self.nests.tiling
+        if behind is None or tiling.overlap is None or self.stage is not tiling.overlap.host:
+            return self._step
+        rows = tiling.schedule.rows or ""
+        present = behind.extent[rows] > self.point.at.get(rows, 0)
+        late = _Line(behind, tiling.overlap.late, self.point)
+        span, write = late._write_ends(self.machine.select(present, self.nests.extent[lane], 0).held())
+
+        def step(point: Point) -> None:
+            if point.count is None:
+                with self.machine.when(point.at[lane] < span):
+                    write(point.at[lane])
+            self._step(point)
+
+        return step
 
     def _is_whole(self) -> bool:
         """Whether no other tile or strip goes on from where this line ends."""

@@ -1,13 +1,14 @@
 """Where values are: in the caller's arrays, and in a thread's scratch memory."""
 
+import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.artifacts import Frame, Parameter, Row
 from scanfold.codegen.cpu.functions import CpuArithmetic
-from scanfold.codegen.cpu.machine import Machine, Memory
+from scanfold.codegen.cpu.machine import STREAM_BYTES, Machine, Memory
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part, Program, Size, walk
 from scanfold.schedules.cpu_tiling import CACHE_LINE
@@ -73,6 +74,12 @@ class Arrays:
             stride = machine.const(1, "int64") if axis == array.unit else self._parameter("stride", array.name, axis)
             self._strides[array, axis] = stride * parts
 
+    def at(self, origin: dict[str, Value]) -> "Arrays":
+        """The same arrays, seen from another block."""
+        moved = copy.copy(self)
+        moved.origin = origin
+        return moved
+
     def position(self, axis: str, point: Point) -> Value:
         return self.machine.operand(self.origin.get(axis, 0)) + point.at.get(axis, 0)
 
@@ -91,7 +98,7 @@ class Arrays:
     def can_stream(self, array: Array, address: Value) -> Value:
         """A line that both kinds of store write is slow, so rows with ragged ends must be long."""
         row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
-        return (address & 15).equals(0) & ((row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW))
+        return (address & STREAM_BYTES - 1).equals(0) & ((row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW))
 
     def load(self, array: Array, part: Part, point: Point) -> Value:
         if array.role == "scalar":
@@ -127,7 +134,7 @@ class Arrays:
             part, value = None, machine.shuffle([values["real"], values["imag"]], picks)
             count = None if count is None else count * 2
         offset = self._offset(array, part, point).held()
-        if not streaming or count is not None or value.lanes * dtypes.itemsize(value.dtype) % 16:
+        if not streaming or count is not None or value.lanes * dtypes.itemsize(value.dtype) % STREAM_BYTES:
             memory.store(offset, value, count)
             return
         with machine.when(self.can_stream(array, memory.address(offset))):
@@ -155,6 +162,15 @@ class Scratch:
             self._memories[buffer] = self.machine.memory(self.base + self.used, self._stored(buffer), "tile")
             # The odd line keeps buffers of equal size from falling into the same cache sets.
             self.used += (-(-self.size(buffer) // CACHE_LINE) | 1) * CACHE_LINE
+
+    def with_copies(self, buffers: Iterable[Buffer]) -> "Scratch":
+        """The same buffers, but for these, which get a second place."""
+        other = copy.copy(self)
+        other._memories = dict(self._memories)
+        for buffer in buffers:
+            del other._memories[buffer]
+            other.allocate(buffer)
+        return other
 
     def address(self, buffer: Buffer) -> Value:
         return self._memories[buffer].address(0)

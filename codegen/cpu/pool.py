@@ -183,9 +183,9 @@ def _serve(target: Target) -> Any:
         seen = state.peek(Pool.GENERATION)
         # It counts itself before it looks, and the caller closes before it counts: so no job ends under a worker.
         state.add(Pool.ACTIVE, 1)
-        with machine.when(state.peek(Pool.OPEN) > 0), machine.when(number < state.load(Pool.COUNT)):
-            with thread.scratch(state.load(Pool.ROW)) as scratch:
-                thread.take_part(number, scratch)
+        wanted = (state.peek(Pool.OPEN) > 0) & (number < state.peek(Pool.COUNT))
+        with machine.when(wanted), thread.scratch(state.load(Pool.ROW)) as scratch:
+            thread.take_part(number, scratch)
         state.add(Pool.ACTIVE, -1)
         thread.wake(Pool.FINISHED)
         thread.wait(Pool.POSTED, lambda: state.peek(Pool.GENERATION).equals(seen) & (state.peek(Pool.THREADS) > 0))

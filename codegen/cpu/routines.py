@@ -1,5 +1,7 @@
 """Emits a launch as a routine over a range of units: blocks of rows, passes over tiles, and the redo."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from scanfold.codegen.builder import Value
@@ -9,9 +11,11 @@ from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
+from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
+
+_SPARE_BYTES = CACHE_LINE * 8  # Vectors that are shifted to a result's alignment read past the end of a buffer.
 
 
 def build(solution: Solution) -> Artifact:
@@ -32,7 +36,7 @@ class _Emitter:
         self.scratches: dict[Tiling, Scratch] = {}
         self.checkpoints: dict[Buffer, int] = {}
         self.fixed_bytes = self.tile_bytes = 0
-        for tiling in filter(None, (self.fast, self.careful)):
+        for tiling in filter(None, (self.careful, self.fast)):
             scratch = self.scratches[tiling] = Scratch(self.machine, self.base, tiling.capacity, self.fixed_bytes)
             for buffer in tiling.buffers:
                 scratch.allocate(buffer)
@@ -40,21 +44,23 @@ class _Emitter:
             for buffer in (saved for item in tiling.pipeline.items if isinstance(item, Sweep) for saved in item.saved):
                 self.checkpoints[buffer] = self.tile_bytes
                 self.tile_bytes += scratch.size(buffer)
+        self.late_scratch = scratch.with_copies(self.fast.overlap.saved if self.fast.overlap else ())
+        self.fixed_bytes = self.late_scratch.used + _SPARE_BYTES
 
     def emit(self, name: str) -> tuple[Any, Routine]:
-        machine, arrays, launch = self.machine, self.arrays, self.launch
-        claims = Claims(machine)
-        unit = machine.variable(claims.next(), "unit")
-        with machine.repeat_while(unit.value >= 0):
-            rest = unit.get()
+        machine, arrays, overlap = self.machine, self.arrays, self.fast.overlap
+        claims, going = Claims(machine), machine.variable(machine.const(True, "bool"), "going")
+        work = self._overlapped(overlap) if overlap else self._in_turn
+        with machine.repeat_while(going.value):
+            rest = claims.next()
+            going.set(rest >= 0)
             for axis, span in reversed(self.fast.units[1:]):
-                count = ((arrays.sizes[axis] + (span - 1)) // span).held()
+                count = ((arrays.sizes[axis] + (span - 1)) // span).max(1).held()
                 arrays.origin[axis], rest = (rest % count * span).held(), (rest // count).held()
             for axis, span in self.fast.units[:1]:
                 arrays.origin[axis] = (rest * span).held()
-            self._group() if launch.group else self._block()
-            unit.set(claims.next())
-        if machine.streams:
+            work(going.get())
+        if self.fast.schedule.streaming:
             machine.run(machine.call("drain", "void"))
         scratch = self.fixed_bytes, self.tile_bytes
         tile = min(tiling.schedule.tile for tiling in self.scratches)
@@ -76,18 +82,63 @@ class _Emitter:
         assert suspect is not None
         return self.scratches[self.fast].load(suspect, Point({axis: row} if axis else {}))
 
-    def _block(self) -> None:
-        machine, schedule = self.machine, self.fast.schedule
-        start, rows, never = (
-            self.arrays.origin.get(schedule.rows or ""),
-            self._rows(schedule.block),
-            machine.const(False, "bool"),
-        )
-        self._pipeline(self.fast, rows, never)
+    def _any_suspect(self, rows: Value) -> Value:
+        found = self.machine.variable(self.machine.const(0, "int32"), "suspect")
+        if self.careful:
+            with self.machine.loop(rows, "row") as row:
+                found.set(found.value | self._is_suspect(row).to("int32"))
+        return found.get() > 0
+
+    def _redo(self, rows: Value) -> None:
+        machine, start = self.machine, self.arrays.origin.get(self.fast.schedule.rows or "")
         if self.careful:
             with machine.loop(rows, "row") as row, machine.rarely(self._is_suspect(row)):
                 self._move(start, row)
-                self._pipeline(self.careful, self._rows(1), never)
+                self._pipeline(self._nests(self.careful, self._rows(1)))
+
+    def _in_turn(self, claimed: Value) -> None:
+        with self.machine.when(claimed):
+            self._group() if self.launch.group else self._block()
+
+    def _block(self) -> None:
+        rows = self._rows(self.fast.schedule.block)
+        self._pipeline(self._nests(self.fast, rows))
+        with self.machine.rarely(self._any_suspect(rows)):
+            self._redo(rows)
+
+    def _overlapped(self, overlap: Overlap) -> Callable[[Value], None]:
+        """Like `_in_turn`. A late stage runs by itself where the next block is smaller or absent, or a redo waits."""
+        machine, arrays, zero = self.machine, self.arrays, self.machine.const(0, "int64")
+        origin = {axis: machine.variable(zero, "behind") for axis in self.launch.parallel}
+        waiting, suspect = machine.variable(zero, "waiting"), machine.variable(machine.const(False, "bool"), "suspect")
+
+        def behind() -> Nests:
+            nests = self._nests(self.fast, waiting.get())
+            nests.extent[self.launch.sweep] = arrays.sizes[self.launch.sweep]
+            return replace(nests, arrays=arrays.at({a: v.get() for a, v in origin.items()}), scratch=self.late_scratch)
+
+        def work(claimed: Value) -> None:
+            here, rows = arrays.origin, machine.select(claimed, self._rows(self.fast.schedule.block), 0).held("rows")
+            with machine.when((waiting.value > rows) | suspect.value):
+                last = behind()
+                last.stage(overlap.late)
+                with machine.rarely(suspect.value):
+                    arrays.origin = last.arrays.origin
+                    self._redo(waiting.get())
+                    arrays.origin = here
+                waiting.set(0)
+            with machine.when(claimed):
+                nests = replace(self._nests(self.fast, self._rows(self.fast.schedule.block)), behind=behind())
+                self._pipeline(nests)
+                for buffer in overlap.saved:
+                    size = nests.scratch.size(buffer)
+                    machine.copy(self.late_scratch.address(buffer), nests.scratch.address(buffer), size)
+                for axis, variable in origin.items():
+                    variable.set(here[axis])
+                waiting.set(rows)
+                suspect.set(self._any_suspect(rows))
+
+        return work
 
     def _group(self) -> None:
         machine, block, group = self.machine, self.fast.schedule.block, self.launch.group
@@ -98,24 +149,23 @@ class _Emitter:
         with machine.loop((rows + (block - 1)) // block, "block") as number:
             self._move(start, number * block)
             present = self._rows(block)
-            self._pipeline(self.fast, present, number > 0)
-            if self.careful:
-                with machine.loop(present, "row") as row:
-                    suspect.set(suspect.value | self._is_suspect(row))
+            self._pipeline(self._nests(self.fast, present, number > 0))
+            suspect.set(suspect.value | self._any_suspect(present))
         if self.careful:
             with machine.rarely(suspect.value), machine.loop(rows, "row") as row:
                 self._move(start, row)
-                self._pipeline(self.careful, self._rows(1), row > 0)
+                self._pipeline(self._nests(self.careful, self._rows(1), row > 0))
 
-    def _pipeline(self, tiling: Tiling, rows: Value, adding: Value) -> None:
-        machine, launch = self.machine, self.launch
-        if tiling is self.careful and machine.streams:  # What is redone must land after what it replaces.
-            machine.run(machine.call("drain", "void"))
-        extent = {axis: machine.const(size, "int64") for axis, size in launch.inner}
-        if tiling.schedule.rows:
-            extent[tiling.schedule.rows] = rows
-        nests = Nests(self.arithmetic, self.arrays, self.scratches[tiling], tiling, extent, adding, {})
-        for item in tiling.pipeline.items:
+    def _nests(self, tiling: Tiling, rows: Value, adding: Value | bool = False) -> Nests:
+        extent = {axis: self.machine.const(size, "int64") for axis, size in self.launch.inner}
+        extent[tiling.schedule.rows or ""] = rows
+        begun = self.machine.operand(adding, "bool")
+        return Nests(self.arithmetic, self.arrays, self.scratches[tiling], tiling, extent, begun, {})
+
+    def _pipeline(self, nests: Nests) -> None:
+        if nests.tiling is self.careful and self.fast.schedule.streaming:  # It must land after what it replaces.
+            self.machine.run(self.machine.call("drain", "void"))
+        for item in nests.tiling.pipeline.items:
             self._sweep(nests, item) if isinstance(item, Sweep) else _nest(nests, item)
 
     def _sweep(self, nests: Nests, sweep: Sweep) -> None:
@@ -143,4 +193,7 @@ class _Emitter:
 
 
 def _nest(nests: Nests, item: Stage | Transpose) -> None:
-    nests.stage(item) if isinstance(item, Stage) else nests.transpose(item)
+    if isinstance(item, Transpose):
+        nests.transpose(item)
+    elif not (nests.tiling.overlap and item is nests.tiling.overlap.late):
+        nests.stage(item)
