@@ -21,7 +21,7 @@ from scanfold.schedules.targets import Target
 
 __all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
 _UNROLLS = (1, 2, 4, 8)
-_RESIDENT_TILES = (8, 16, 32, 64, 256, 1024, 4096, 16384, 65536, 262144)  # Few, so that many lengths share code.
+_RESIDENT_TILES = (4, 8, 16, 32, 64, 256, 1024, 4096, 16384, 65536, 262144)  # Few, so that many lengths share code.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 16)), (math.inf, (1, 4, 16)))  # By tile.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _STREAMING_BYTES = 1 << 22
@@ -60,7 +60,8 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
             for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):
                 blocks = (1, 4, 16) if launch.inner else next(found for most, found in _BLOCKS if tile <= most)
                 for block in sorted({min(block, count) for block in blocks}):
-                    if width <= max(register, tile, *(size for _, size in launch.inner)) and tile * block <= 1 << 18:
+                    lanes = [tile * block if resident and not launch.inner and not launch.group else tile]
+                    if width <= max(register, *lanes, *(size for _, size in launch.inner)) and tile * block <= 1 << 18:
                         yield CpuSchedule(launch.sweep, rows, block, tile, unroll, resident)
             for axis, size in launch.inner:
                 if width <= max(register, size):

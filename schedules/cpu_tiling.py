@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Input, Map
+from scanfold.dsl.ir import Array, Fold, Input, Map, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
@@ -17,6 +17,7 @@ _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
 _LONG_TILE = 1024
+_LEAST_SIDE = 4
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -26,7 +27,7 @@ class CpuSchedule(Schedule):
     lanes:      the axis that folds put across the vector lanes: the sweep, `rows`, or an inner axis.
     rows:       the parallel axis along which `block` rows are worked on together.
     tile:       how much of the sweep is on chip at a time.
-    unroll:     how many registers make up one vector.
+    unroll:     how many registers make up one vector. It holds several rows, where they are resident and fit.
     resident:   whether the tile holds a whole row, so that it is read once and costly values are kept between passes.
     split:      if not 0, the sweep is cut into parts of this length, which threads share.
     streaming:  whether results are written past the cache.
@@ -66,7 +67,7 @@ class Partials:
 class Overlap:
     """A block's last stage waits for the next block, and runs in the loop of that one's busiest stage, `host`.
 
-    Results then go out to memory while there is arithmetic to do. `saved` are the small buffers that it needs a copy of.
+    Results then go out to memory while there is arithmetic to do. It reads copies of the small buffers `saved`.
     """
 
     late: Stage
@@ -85,7 +86,27 @@ class Tiling:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        return _pipeline(self.launch, self.schedule.rows, self.schedule.lanes, self.schedule.resident)
+        schedule = self.schedule
+        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, self._rows_a_vector > 1)
+
+    @cached_property
+    def _rows_a_vector(self) -> int:
+        launch, schedule = self.launch, self.schedule
+        plain = (
+            schedule.lanes == launch.sweep and schedule.resident and not (launch.inner or launch.group or launch.split)
+        )
+        fitting = self.register_lanes * schedule.unroll // schedule.tile
+        return min(max(fitting, 1), schedule.block) if plain and schedule.tile >= _LEAST_SIDE else 1
+
+    def pack(self, stage: Stage) -> int:
+        """How many rows each vector of a stage holds."""
+        along = stage.lane == stage.serial == self.launch.sweep
+        return self._rows_a_vector if along and self.schedule.rows in stage.domain else 1
+
+    @cached_property
+    def checks(self) -> frozenset[Fold]:
+        """The folds that serve only to find suspect rows. They seldom leave their identity."""
+        return frozenset(self.launch.folds).difference(walk(store.value for store in self.launch.stores))
 
     def careful(self) -> "Tiling":
         """How a row is redone: by itself, with no vectors."""
@@ -123,6 +144,8 @@ class Tiling:
         for stage in (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and nest.lane):
             along, width = stage.lane == stage.serial, self.width(stage)
             axis = next(reversed(self.outer(stage)), None) if along else stage.serial
+            if self.pack(stage) > 1:
+                continue
             if axis is None or self.strip(stage) or self.extents[stage.lane or ""] > width * (RUN if along else 1):
                 continue
             side = min(width, self.register_lanes, bucket(self.extents[axis]))
@@ -143,7 +166,11 @@ class Tiling:
     def overlap(self) -> Overlap | None:
         launch, nests = self.launch, self.pipeline.nests
         stages = [nest for nest in nests if isinstance(nest, Stage) and launch.sweep in nest.domain]
-        if not (self.schedule.resident and stages and self.aligns(late := stages.pop())) or launch.split or launch.group:
+        if (
+            not (self.schedule.resident and stages and self.aligns(late := stages.pop()))
+            or launch.split
+            or launch.group
+        ):
             return None
         alike = (s for s in stages if (s.domain, s.lane, s.serial) == (late.domain, late.lane, late.serial))
         host = max((stage for stage in alike if not stage.reverse), key=operations, default=None)
@@ -168,7 +195,9 @@ class Tiling:
     def side(self, copy: Transpose) -> int:
         """Of the squares that a transpose turns in registers."""
         shorter = min(self.extents[buffer.axes[-1]] for buffer in (copy.source, copy.target))
-        return max(4, min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), bucket(shorter)))
+        return max(
+            _LEAST_SIDE, min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), bucket(shorter))
+        )
 
     @cached_property
     def units(self) -> tuple[tuple[str, int], ...]:

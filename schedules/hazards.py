@@ -117,4 +117,4 @@ def extreme(primitive: str, value: Node, axis: str, start: float = 1) -> Node:
 def _underflow(gain: Node, axis: str, span: int | None) -> Node:
     """What a product loses to underflow matters only if the row also grows somewhere. Plain decay stays fast."""
     small = float(np.finfo(gain.dtype).tiny) ** (1 / span) if span else 1.0
-    return (extreme("fmax", gain, axis) > 1) & (extreme("fmin", gain, axis) < small)
+    return (extreme("fmax", gain, axis) > 1) & (extreme("fmin", gain, axis, small) < small)

@@ -115,13 +115,14 @@ class Pipeline:
         return found
 
 
-def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool) -> Pipeline:
+def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool) -> Pipeline:
     """
     rows:      the parallel axis that a block runs along.
     lanes:     the axis that scans put across the lanes. With None, all is scalar and every fold runs in order.
     resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
+    short:     whether one vector holds it, so that no carry goes on to drift.
     """
-    return _Stager(launch, rows, lanes, resident).run()
+    return _Stager(launch, rows, lanes, resident, short).run()
 
 
 def _is_costly(node: Node) -> bool:
@@ -129,8 +130,8 @@ def _is_costly(node: Node) -> bool:
 
 
 class _Stager:
-    def __init__(self, launch: Launch, rows: str | None, lanes: str | None, resident: bool) -> None:
-        self.launch, self.rows, self.lanes, self.resident = launch, rows, lanes, resident
+    def __init__(self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool) -> None:
+        self.launch, self.rows, self.lanes, self.resident, self.short = launch, rows, lanes, resident, short
         self.inner = frozenset(axis for axis, _ in launch.inner)
         self.order = (*([rows] if rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
         self.once: list[Stage | Transpose] = []
@@ -226,7 +227,7 @@ class _Stager:
         elements = {index: fold.elements[index] for index in (merge.closure(used) if tree else sorted(read))}
         nodes = (*elements.values(), *(fold.initial[index] for index in live))
         domain = self._chip(axis for node in nodes for axis in node.axes) | {fold.axis}
-        wide = algebra.accumulating(merge) if fold.axis == sweep else frozenset()
+        wide = algebra.accumulating(merge) if fold.axis == sweep and not self.short else frozenset()
         # With inner axes arithmetic is the bound, and what decays does not drift. A part's own product needs the range.
         if domain & self.inner and not tree and not self.launch.split:
             wide = frozenset(index for index in wide if not algebra.gains(merge, [index]))

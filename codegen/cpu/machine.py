@@ -53,7 +53,7 @@ class Machine(Builder):
     def __init__(self, target: Target) -> None:
         super().__init__()
         self.target = target
-        self.has_tables = target.arch == "x86-64-v4"  # For `look_up` and `scale`.
+        self.has_tables = target.arch == "x86-64-v4"  # For `look_up`, `permute` and `scale`.
         self.masks_are_free = target.arch == "x86-64-v4"  # A masked store of AVX2 can take tens of cycles.
         handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
         self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
@@ -101,6 +101,10 @@ class Machine(Builder):
         name = f"x86.avx512.vpermi2var.{_PACKED[dtype]}.512"
         return self._by_registers(lambda part: self.intrinsic(name, low, part, high), index)
 
+    def permute(self, value: Value, source: Value) -> Value:
+        """AVX-512 only. A shuffle of one register of float32, by lanes that are chosen at run time."""
+        return self.intrinsic("x86.avx512.permvar.sf.512", value, source).held()
+
     def scale(self, value: Value, exponent: Value) -> Value:
         """AVX-512 only. `value` times 2 ** floor(exponent), rounded once."""
         name, lanes = f"x86.avx512.mask.scalef.{_PACKED[value.dtype]}.512", 64 // dtypes.itemsize(value.dtype)
@@ -112,8 +116,9 @@ class Machine(Builder):
     def _by_registers(self, function: Callable[..., Value], *args: Value) -> Value:
         """Applies a function of whole registers to values of any width."""
         width, lanes = args[0].lanes, self.target.vector_bytes // dtypes.itemsize(args[0].dtype)
-        filled = [[arg.held()] * (lanes // width if 1 < width < lanes else 1) for arg in args]
-        pieces = ([self.shuffle(arg, range(at, at + lanes)) for arg in filled] for at in range(0, width, lanes))
+        runs = ([(at + lane) % width for lane in range(lanes)] for at in range(0, width, lanes))
+        held = [arg.held() for arg in args]
+        pieces = ([self.shuffle([arg], run) for arg in held] for run in runs)
         return self.shuffle([function(*piece).held() for piece in pieces], range(width))
 
     def prefetch(self, address: Value) -> None:
@@ -131,7 +136,10 @@ class Machine(Builder):
         if first.dtype == "bool":
             return self.shuffle([self.select(vector, self.const(-1, "int32"), 0) for vector in vectors], picks) < 0
         indices = [self.const(pick, "int32").expr for pick in picks]
-        return Value(self, nodes.Shuffle([vector.expr for vector in vectors], indices), first.dtype, len(picks)).held()
+        enough = [vector.expr for vector in vectors] * -(
+            -len(picks) // (first.lanes * len(vectors))
+        )  # For TVM's check.
+        return Value(self, nodes.Shuffle(enough, indices), first.dtype, len(picks)).held()
 
     def exchange(self, first: Value, second: Value, half: int) -> tuple[Value, Value]:
         """One step of a transpose: the odd runs of `half` lanes in `first` swap with the even ones in `second`."""
@@ -265,29 +273,47 @@ class Memory:
 
 @dataclass(frozen=True)
 class VectorLanes:
-    """The lanes of a vector, for `codegen.lanes`."""
+    """The lanes of a vector, for `codegen.lanes`. Where it holds several `rows`, each has `width` of them."""
 
     machine: Machine
     width: int
+    rows: int = 1
+
+    @property
+    def total(self) -> int:
+        return self.width * self.rows
 
     def take(self, value: Value, source: LaneFunction) -> Value:
         if value.lanes == 1:
             return value
-        return self.machine.shuffle([value], [source(lane) for lane in range(self.width)])
+        return self.machine.shuffle([value], [(at & -self.width) + source(at % self.width) for at in range(self.total)])
 
     def choose(self, test: LaneFunction, if_set: Value, if_zero: Value) -> Value:
-        machine, sides = self.machine, self.machine.alike(if_set, if_zero, lanes=self.width)
-        pattern = [bool(test(lane)) for lane in range(self.width)]
-        register = min(machine.target.vector_bytes // dtypes.itemsize(sides[0].dtype), self.width)
-        repeats = register > 1 and pattern == pattern[:register] * (self.width // register)
+        machine, sides = self.machine, self.machine.alike(if_set, if_zero, lanes=self.total)
+        pattern, register = [bool(test(at % self.width)) for at in range(self.total)], self._register(sides[0])
+        repeats = register > 1 and pattern == pattern[:register] * (self.total // register)
         if machine.masks_are_free and sides[0].is_float and repeats:
             # LLVM folds a mask into the instruction before it, but only one that it does not know.
             zero = (machine.arguments >> 62).to("int32")
-            flags = test(machine.ramp(machine.const(0, "int32"), register)) > zero
-            starts = range(0, self.width, register)
-            pieces = ([machine.shuffle([side], range(at, at + register)) for side in sides] for at in starts)
-            return machine.shuffle([machine.select(flags, *piece) for piece in pieces], range(self.width))
-        return machine.shuffle(sides, [lane if chosen else lane + self.width for lane, chosen in enumerate(pattern)])
+            return self._select(test(self._numbers(register)) > zero, sides)
+        return machine.shuffle(sides, [at if chosen else at + self.total for at, chosen in enumerate(pattern)])
+
+    def first(self, count: Value, value: Value, otherwise: Value) -> Value:
+        """`value` in the first `count` lanes of each row."""
+        sides = self.machine.alike(value, otherwise, lanes=self.total)
+        return self._select(self._numbers(max(self._register(value), self.width)) < count.to("int32"), sides)
+
+    def _register(self, value: Value) -> int:
+        return min(self.machine.target.vector_bytes // max(dtypes.itemsize(value.dtype), 4), self.total)
+
+    def _numbers(self, lanes: int) -> Value:
+        return self.machine.ramp(self.machine.const(0, "int32"), lanes) & self.width - 1
+
+    def _select(self, flags: Value, sides: Sequence[Value]) -> Value:
+        """By flags that repeat, and so need one mask register."""
+        shuffle, runs = self.machine.shuffle, (range(at, at + flags.lanes) for at in range(0, self.total, flags.lanes))
+        pieces = [self.machine.select(flags, *(shuffle([side], run) for side in sides)) for run in runs]
+        return shuffle(pieces, range(self.total))
 
 
 def assemble(functions: Sequence[Any], target: Target) -> tuple[bytes, str]:
