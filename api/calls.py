@@ -37,12 +37,12 @@ class Dispatch(Protocol):
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any: ...
 
 
-def _is_plain(items: Sequence[Any]) -> bool:
-    """Stands in until the first call made with torch imported."""
-    from scanfold.tensors import is_plain
+def _is_watched(requires_grad: bool) -> bool:
+    """Stands in until the first call on tensors."""
+    from scanfold.tensors import is_watched
 
-    globals()["_is_plain"] = is_plain
-    return is_plain(items)
+    globals()["_is_watched"] = is_watched
+    return is_watched(requires_grad)
 
 
 class Caller:
@@ -58,17 +58,20 @@ class Caller:
         callers[self.token] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if (torch := sys.modules.get("torch")) is not None:
-            if torch.compiler.is_dynamo_compiling():
-                from scanfold.compiling import call_in_graph
+        if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+            from scanfold.compiling import call_in_graph
 
-                return call_in_graph(self, args, kwargs, out)
-            if not _is_plain(args if out is None and not kwargs else (*args, *kwargs.values(), *listed(out))):
+            return call_in_graph(self, args, kwargs, out)
+        if (result := self._dispatch.last(args, kwargs, out, _is_watched)) is not MISS:
+            return result
+        if torch is not None:
+            import scanfold.tensors
+
+            if not scanfold.tensors.is_plain((*args, *kwargs.values(), *listed(out))):
                 import scanfold.autograd
 
                 return scanfold.autograd.call(self, args, kwargs, out)
-        result = self._dispatch.last(args, kwargs, out)  # Spares a repeated call one frame.
-        return self._dispatch(args, kwargs, out) if result is MISS else result
+        return self._dispatch(args, kwargs, out)
 
     def __deepcopy__(self, memo: object) -> Caller:
         return self

@@ -136,6 +136,8 @@ class Compiled(Caller):
 class _Simulator(Dispatcher):
     """Takes arguments as any call does, and runs them on the simulator."""
 
+    sets_aside = False
+
     def __init__(self, spec: Spec, schedule: Schedule | None, origin: Compiled, sanitize: Sanitizer, seed: int) -> None:
         super().__init__(spec, origin.target, schedule)
         self.origin, self.sanitize, self.seed = origin, sanitize, seed

@@ -23,7 +23,7 @@ from scanfold.exchanges import Ranks
 from scanfold.runtime.arrays import Like, dense_strides, describe, is_tensor, to_numpy
 from scanfold.runtime.dispatch import MAX_CALLS
 from scanfold.runtime.specs import Spec, constant_key
-from scanfold.runtime.thunks import Thunk
+from scanfold.runtime.thunks import Thunk, always_miss
 from scanfold.schedules.shards import DOUBTS, GROWS, OVERFLOWED, UNDERFLOWED
 from scanfold.shard_stages import Arrays, Stages, outline, stages
 from scanfold.tapes import returned
@@ -49,7 +49,7 @@ class _Collective:
 
     def __init__(self, spec: Spec, axis: str, ranks: Ranks, cotangents: int = 0) -> None:
         self.spec, self.axis, self.ranks, self.cotangents = spec, axis, ranks, cotangents
-        self.last: Thunk = self.__call__
+        self.last: Thunk = always_miss
         self._slices: dict[Hashable, _Slice] = {}
 
     def slice_of(self, values: Mapping[str, Any]) -> _Slice:

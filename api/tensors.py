@@ -1,4 +1,4 @@
-"""Tells the tensors that are only data from those that torch watches. Every call with torch imported comes here."""
+"""Tells the tensors that are only data from those that torch watches."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,25 +10,28 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.nn import Parameter
 
-__all__ = ["SYMBOLS", "is_opaque", "is_plain", "is_transforming", "without_symbols"]
+__all__ = ["SYMBOLS", "is_opaque", "is_plain", "is_transforming", "is_watched", "without_symbols"]
 SYMBOLS = {SymInt: int, SymFloat: float, SymBool: bool}
 _NO_TENSORS = frozenset({np.ndarray, type(None), bool, int, float})
 
 
 def is_plain(items: Sequence[Any]) -> bool:
     """Whether a call on these can pass torch by."""
-    tensors = False
+    tensors = requires_grad = False
     for item in items:
         kind = type(item)
         if kind is Tensor or kind is Parameter:
-            if item.requires_grad and is_grad_enabled():
-                return False
-            tensors = True
+            tensors, requires_grad = True, requires_grad or item.requires_grad
         elif kind not in _NO_TENSORS and isinstance(item, Tensor):
             return False
-    return not tensors or not (
-        is_transforming() or _len_torch_dispatch_stack() or _is_tracing() or forward_ad._current_level >= 0
-    )
+    return not (tensors and is_watched(requires_grad))
+
+
+def is_watched(requires_grad: bool) -> bool:
+    """Whether torch has to see a call on ordinary tensors now, given whether any of them requires grad."""
+    if requires_grad and is_grad_enabled():
+        return True
+    return is_transforming() or _len_torch_dispatch_stack() > 0 or _is_tracing() or forward_ad._current_level >= 0
 
 
 def without_symbols(items: Sequence[Any]) -> list[Any]:

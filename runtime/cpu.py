@@ -1,24 +1,21 @@
 """Runs a solution on the CPU."""
 
 import math
-from collections.abc import Mapping
-from functools import cached_property, partial
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from scanfold.codegen.cpu.artifacts import Artifact, Row
-from scanfold.runtime import threads
-from scanfold.runtime.arrays import allocator, dense_strides, like, numpy_address
+from scanfold.codegen.cpu.artifacts import Artifact
+from scanfold.runtime.arrays import dense_strides
 from scanfold.runtime.cache import cached
 from scanfold.runtime.dispatch import Run
+from scanfold.runtime.jobs import Job, copy_job, runner
 from scanfold.runtime.native import load_object
 from scanfold.schedules import cpu_costs
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Sizes, volume
-from scanfold.schedules.steps import Solution
+from scanfold.schedules.steps import WORKSPACE_ALIGNMENT, Solution
 
-_WAKING_SECONDS = 40e-6  # The least work that pays for waking the workers, which takes the caller about 10 us.
 _loaded: dict[str, "CpuExecutable"] = {}
 
 
@@ -60,44 +57,26 @@ class CpuExecutable:
             )
         return self._densities.get(number, 0) * positions
 
-    def bind(self, sizes: Sizes, strides: Mapping[str, Mapping[str, int]], device: str) -> Run:
-        solution, pool = self.solution, threads.pool
+    def bind(
+        self, sizes: Sizes, strides: Mapping[str, Mapping[str, int]], device: str, aside: Sequence[str] = ()
+    ) -> Run:
+        solution = self.solution
         sizes, offsets = solution.all_sizes(sizes), solution.workspace_offsets(sizes)
         values = {("size", axis, ""): size for axis, size in sizes.items()}
         values |= {("stride", name, axis): stride for name in strides for axis, stride in strides[name].items()}
         for array, offset in zip(solution.workspaces, offsets, strict=False):
             dense = zip(array.axes, dense_strides([sizes[axis] for axis in array.axes]), strict=True)
             values |= {("offset", array.name, ""): offset} | {("stride", array.name, a): stride for a, stride in dense}
-        words, shared = [pool.address, len(solution.steps)], False
+        jobs, copies, used = [], [], offsets[-1]
+        for number, array in enumerate(solution.program.arrays):
+            values["offset", array.name, ""] = used if array.name in aside else -1
+            if array.name in aside:
+                size = cpu_costs.bytes_of(array, sizes)
+                copies.append(copy_job(number, used, size))
+                used += -(-size // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
         for number, (step, routine) in enumerate(zip(solution.steps, self.artifact.routines, strict=True)):
             units = math.prod(-(-sizes[axis] // span) for axis, span in routine.units)
-            seconds = self._seconds(number, sizes)
-            worth = max(int(seconds / cpu_costs.THREAD_SECONDS), 1)
-            row = {
-                Row.FUNCTION: self._functions[number].__chandle__(),
-                Row.UNITS: units,
-                Row.THREADS: min(worth, units),
-                Row.WAKES: seconds >= _WAKING_SECONDS,
-                Row.GRAIN: -(-units // worth),
-                Row.SCRATCH_BYTES: routine.scratch[0]
-                + routine.scratch[1] * -(-step.launch.length(sizes) // routine.tile),
-                Row.LENGTH: Row.PARAMETERS + len(routine.parameters),
-            }
-            words += [*row.values(), *(values[parameter] for parameter in routine.parameters)]
-            shared |= row[Row.THREADS] > 1
-        table = np.array(words, np.int64)
-        run, workspace_bytes = partial(threads.native()["run"], numpy_address(table)), offsets[-1]
-        if not shared and not workspace_bytes:
-            direct = partial(run, 0)
-            direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.
-            return direct
-
-        allocate = allocator(like(workspace_bytes, "uint8"))
-
-        def call(*addresses: int | float, table: object = table) -> None:
-            if shared and not pool.running:
-                pool.start()
-            workspace = allocate()
-            run(numpy_address(workspace), *addresses)
-
-        return call
+            scratch = routine.scratch[0] + routine.scratch[1] * -(-step.launch.length(sizes) // routine.tile)
+            parameters = [values[parameter] for parameter in routine.parameters]
+            jobs.append(Job(self._functions[number], units, self._seconds(number, sizes), scratch, parameters))
+        return runner(jobs + copies, used)

@@ -11,7 +11,7 @@ from scanfold.dsl.errors import ArgumentError
 from scanfold.runtime.arrays import Like, is_tensor
 from scanfold.runtime.outputs import listed
 from scanfold.runtime.specs import Problem, Spec
-from scanfold.runtime.thunks import MISS, Thunk, thunk
+from scanfold.runtime.thunks import MISS, Thunk, always_miss, thunk
 from scanfold.runtime.thunks import Run as Run
 from scanfold.schedules import records, targets
 from scanfold.schedules.choice import Choices
@@ -67,6 +67,7 @@ class Dispatcher:
     """Runs a spec: for `target` with `schedule` where given, else for its arguments' device with the best known."""
 
     last: Thunk  # That of the latest call.
+    sets_aside = True  # Whether `_bind` heeds `Problem.aside`.
 
     def __init__(self, spec: Spec, target: Target | None = None, schedule: Schedule | None = None) -> None:
         self.spec, self.target, self.schedule = spec, target, schedule
@@ -75,12 +76,12 @@ class Dispatcher:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any = None) -> Any:
         """Gradients are not this class's concern: it reads tensors as plain data."""
-        result = self.last(args, kwargs, out)
+        result = self.last(args, kwargs, out, None)
         if result is not MISS:
             return result
         key = (*map(_key, args), *kwargs, *map(_key, kwargs.values()), type(out), *map(_key, listed(out)))
         for known in self._thunks.get(key, ()):
-            if (result := known(args, kwargs, out)) is not MISS:
+            if (result := known(args, kwargs, out, None)) is not MISS:
                 self.last = known
                 return result
         values = self.spec.gather(args, kwargs)
@@ -91,12 +92,12 @@ class Dispatcher:
             raise ArgumentError("sf.like stands for an array with no data. Pass real arrays to run a kernel")
         if len(self._thunks) >= MAX_CALLS:
             self._thunks.clear()
-        made = self.last = thunk(self.spec, values, args, kwargs, out, self._bind)
+        made = self.last = thunk(self.spec, values, args, kwargs, out, self._bind, self.sets_aside)
         self._thunks[key] = (made, *self._thunks.get(key, ())[: _MAX_ALIKE - 1])
-        return made(args, kwargs, out)
+        return made(args, kwargs, out, None)
 
     def forget(self) -> None:
-        self.last = lambda args, kwargs, out: MISS
+        self.last = always_miss
         self._thunks: dict[object, tuple[Thunk, ...]] = {}
         self._solutions: dict[Hashable, list[Solution]] = {}
 
@@ -132,6 +133,10 @@ class Dispatcher:
         solution = self.solve(problem)
         if not solution.steps:
             return lambda *addresses: None
+        if problem.aside:
+            from scanfold.runtime import cpu
+
+            return cpu.load(solution).bind(problem.sizes, problem.strides, problem.device, problem.aside)
         return load(solution).bind(problem.sizes, problem.strides, problem.device)
 
 

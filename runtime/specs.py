@@ -30,6 +30,7 @@ class Problem:
 
     arguments:  those of the program, by name and in order.
     results:    each result that the program has, by its position in the signature.
+    aside:      dense results on the CPU that may overlap arguments. They are computed apart, and then copied.
     """
 
     program: Program
@@ -37,6 +38,7 @@ class Problem:
     arguments: dict[str, Like]
     results: dict[int, Like]
     device: str
+    aside: tuple[str, ...] = ()
 
     @property
     def sizes(self) -> dict[str, int]:

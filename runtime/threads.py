@@ -24,7 +24,7 @@ MAX_THREADS = 1024
 
 @cache
 def native() -> Any:
-    """The module with `run` and `serve`."""
+    """The module with `run`, `serve` and `copy`."""
 
     def build() -> bytes:
         from scanfold.codegen.cpu import pool

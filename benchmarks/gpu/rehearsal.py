@@ -26,7 +26,7 @@ def on_the_simulator(arch: str, run: bool = True) -> Iterator[None]:
 
     dispatch.forget_choices()
     try:
-        with patch.object(dispatch.Dispatcher, "_bind", bind):
+        with patch.multiple(dispatch.Dispatcher, _bind=bind, sets_aside=False):
             yield
     finally:
         dispatch.forget_choices()

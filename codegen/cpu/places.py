@@ -9,6 +9,7 @@ from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.artifacts import Frame, Parameter, Row
 from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.machine import STREAM_BYTES, Machine, Memory
+from scanfold.codegen.cpu.pool import array_word
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part, Program, Size, walk
 from scanfold.schedules.cpu_tiling import CACHE_LINE
@@ -61,13 +62,15 @@ class Arrays:
         return self._row.load(Row.PARAMETERS + len(self.parameters) - 1)
 
     def _open(self, array: Array, program: Program) -> None:
-        """Each tvm-ffi argument is two words, of which the second is its value."""
         machine, in_workspace = self.machine, array.role == "workspace"
-        word = self._arguments.load(2 * (1 if in_workspace else 2 + program.arrays.index(array)) + 1)
+        word = array_word(self._arguments, -1 if in_workspace else program.arrays.index(array))
         if array.role == "scalar":
             self._scalars[array] = word.bits_as("float64") if array.dtype == "float64" else word.to(array.dtype)
             return
-        address = word + self._parameter("offset", array.name) if in_workspace else word
+        address = word
+        if in_workspace or array.role == "result":  # A result that is set aside has a place there too.
+            offset = self._parameter("offset", array.name)
+            address = machine.select(offset < 0, word, array_word(self._arguments, -1) + offset).held()
         self._memories[array] = machine.memory(address, dtypes.component(array.dtype), "array")
         parts = 2 if dtypes.kind(array.dtype) == "complex" else 1
         for axis in array.axes:

@@ -6,12 +6,12 @@ waits for a worker that has not started, and an idle worker sleeps. The lock ser
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from scanfold.codegen.builder import Value
-from scanfold.codegen.cpu.artifacts import Frame, Pool, Row, Share
-from scanfold.codegen.cpu.machine import Machine, assemble
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Frame, Pool, Row, Share
+from scanfold.codegen.cpu.machine import Machine, Memory, assemble
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
 
@@ -21,7 +21,12 @@ _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
 def build(target: Target) -> bytes:
-    return assemble([_run(target), _serve(target)], target)[0]
+    return assemble([_run(target), _serve(target), _copy(target)], target)[0]
+
+
+def array_word(arguments: Memory, number: Value | int) -> Value:
+    """The address or value of an array, or with -1 of the workspace. Each tvm-ffi argument has a tag before it."""
+    return arguments.load(2 * (number + 2) + 1)
 
 
 class Claims:
@@ -93,14 +98,16 @@ class _Thread:
             self.pthread("cond_broadcast", condition)
 
     @contextmanager
-    def scratch(self, row: Value) -> Iterator[Value]:
+    def allocated(self, size: Value) -> Iterator[Value]:
         """The body runs only if there is memory for it."""
         machine = self.machine
-        size = machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES)
         block = machine.call("malloc", "int64", size + CACHE_LINE).held("block")
         with machine.when(~block.equals(0)):
-            yield ((block + (CACHE_LINE - 1)) & -CACHE_LINE).held("scratch")
+            yield ((block + (CACHE_LINE - 1)) & -CACHE_LINE).held("aligned")
             machine.run(machine.call("free", "void", block))
+
+    def scratch(self, row: Value) -> AbstractContextManager[Value]:
+        return self.allocated(self.machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES))
 
     def compute(self, row: Value, words: dict[Frame, Value | int]) -> None:
         machine = self.machine
@@ -140,37 +147,65 @@ class _Thread:
         job: dict[Frame, Value | int] = {Frame.ARGUMENTS: self.machine.arguments, Frame.COUNT: 1}
         self.compute(row, job | {Frame.SHARES: share.address(0), Frame.OWN: 0, Frame.SCRATCH: scratch})
 
+    def do(self, row: Value, scratch: Value) -> None:
+        """With the workers if that pays, and no other caller has them."""
+        machine, state, words = self.machine, self.state, self.machine.memory(row, "int64", "row")
+        units, count = words.load(Row.UNITS), words.load(Row.THREADS).min(state.peek(Pool.THREADS)).held("count")
+        alone = machine.variable(machine.const(True, "bool"), "alone")
+        with machine.when(count > 1):
+            with machine.when(state.add(Pool.CALLERS, 1).equals(0)):
+                # Small jobs wake the workers only where they come in a series, which then keeps them awake.
+                in_series = self.now() - state.load(Pool.ENDED) < _SERIES_NANOSECONDS
+                alone.set(words.load(Row.WAKES).equals(0) & ~in_series)
+                with machine.when(~alone.value):
+                    self.lead(row, units, count, scratch)
+                state.store(Pool.ENDED, self.now())
+            state.add(Pool.CALLERS, -1)
+        with machine.when(alone.value):
+            self.work_alone(row, units, scratch)
+
 
 def _run(target: Target) -> Any:
-    """`run(table, workspace, *arrays)`. The table holds the pool's address, the number of rows, and the rows."""
+    """`run(table, workspace, *arrays)`, where a workspace of 0 is allocated here.
+
+    The table holds the pool's address, the number of rows, the bytes of that workspace, and the rows.
+    """
     machine = Machine(target)
     start = machine.words.load(1)
     table = machine.memory(start, "int64", "table")
     thread = _Thread(machine, table.load(0))
-    position, failed = machine.variable(start + 16, "position"), machine.variable(machine.const(False, "bool"))
-    with machine.loop(table.load(1), "step"), machine.when(~failed.value):
-        row = position.get()
-        words = machine.memory(row, "int64", "row")
-        units, count = words.load(Row.UNITS), words.load(Row.THREADS).min(thread.state.peek(Pool.THREADS)).held("count")
-        failed.set(True)
-        with thread.scratch(row) as scratch:
-            failed.set(False)
-            alone = machine.variable(machine.const(True, "bool"), "alone")
-            with machine.when(count > 1):
-                with machine.when(thread.state.add(Pool.CALLERS, 1).equals(0)):
-                    # Small jobs wake the workers only where they come in a series, which then keeps them awake.
-                    in_series = thread.now() - thread.state.load(Pool.ENDED) < _SERIES_NANOSECONDS
-                    alone.set(words.load(Row.WAKES).equals(0) & ~in_series)
-                    with machine.when(~alone.value):
-                        thread.lead(row, units, count, scratch)
-                    thread.state.store(Pool.ENDED, thread.now())
-                thread.state.add(Pool.CALLERS, -1)
-            with machine.when(alone.value):
-                thread.work_alone(row, units, scratch)
-        position.set(row + 8 * words.load(Row.LENGTH))
+    position, failed = machine.variable(start + 24, "position"), machine.variable(machine.const(True, "bool"))
+    with thread.allocated(table.load(2)) as workspace:
+        failed.set(False)
+        with machine.when(machine.words.load(3).equals(0)):
+            machine.words.store(3, workspace)
+        with machine.loop(table.load(1), "step"), machine.when(~failed.value):
+            row = position.get()
+            failed.set(True)
+            with thread.scratch(row) as scratch:
+                failed.set(False)
+                thread.do(row, scratch)
+            position.set(row + 8 * machine.memory(row, "int64", "row").load(Row.LENGTH))
     with machine.when(failed.value):
         machine.fail("MemoryError", "no memory for a kernel's scratch space")
     return machine.function("run")
+
+
+def _copy(target: Target) -> Any:
+    """A routine that fills an array from the workspace. It takes the array's number, an offset and a size."""
+    machine = Machine(target)
+    arguments = machine.memory(machine.words.load(Frame.ARGUMENTS), "int64", "arguments")
+    row = machine.memory(machine.words.load(Frame.ROW), "int64", "row")
+    array, offset, size = (row.load(Row.PARAMETERS + at) for at in range(3))
+    claims = Claims(machine)
+    start = machine.variable(claims.next() * COPY_UNIT, "start")
+    with machine.repeat_while(start.value >= 0):
+        destination, source = (
+            at + start.value for at in (array_word(arguments, array), array_word(arguments, -1) + offset)
+        )
+        machine.copy(destination, source, (size - start.value).min(COPY_UNIT))
+        start.set(claims.next() * COPY_UNIT)
+    return machine.function("copy")
 
 
 def _serve(target: Target) -> Any:

@@ -1,0 +1,80 @@
+"""The table that tells the pool's native `run` what one call has to do."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row
+from scanfold.runtime import pages
+from scanfold.runtime.arrays import numpy_address
+from scanfold.runtime.threads import native, pool
+from scanfold.schedules.cpu_costs import THREAD_SECONDS
+
+_WAKING_SECONDS = 40e-6  # The least work that pays for waking the workers, which takes the caller about 10 us.
+_COPIED_A_SECOND = 15e9
+
+
+@dataclass(frozen=True)
+class Job:
+    """A native routine, and about how long its `units` take on one thread."""
+
+    function: Any
+    units: int
+    seconds: float
+    scratch_bytes: int
+    parameters: Sequence[int]
+
+    @property
+    def _worth(self) -> int:
+        return max(int(self.seconds / THREAD_SECONDS), 1)
+
+    @property
+    def threads(self) -> int:
+        return min(self._worth, self.units)
+
+    @property
+    def words(self) -> list[int]:
+        row = {
+            Row.FUNCTION: self.function.__chandle__(),
+            Row.UNITS: self.units,
+            Row.THREADS: self.threads,
+            Row.WAKES: self.seconds >= _WAKING_SECONDS,
+            Row.GRAIN: -(-self.units // self._worth),
+            Row.SCRATCH_BYTES: self.scratch_bytes,
+            Row.LENGTH: Row.PARAMETERS + len(self.parameters),
+        }
+        return [*row.values(), *self.parameters]
+
+
+@cache
+def _copy() -> Any:
+    return native()["copy"]
+
+
+def copy_job(array: int, offset: int, size: int) -> Job:
+    """Copies `size` bytes from that place in the workspace to the array with that number."""
+    return Job(_copy(), -(-size // COPY_UNIT), size / _COPIED_A_SECOND, 0, [array, offset, size])
+
+
+def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:
+    """Runs the jobs in turn, given the address of each array."""
+    borrows, shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
+    head = pool.address, len(jobs), 0 if borrows else workspace_bytes
+    table = np.array([*head, *(word for job in jobs for word in job.words)], np.int64)
+    run = partial(native()["run"], numpy_address(table))
+    direct = partial(run, 0)
+    direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.
+
+    def call(*addresses: int | float) -> None:
+        if shared and not pool.running:
+            pool.start()
+        if borrows:
+            workspace = pages.borrow(workspace_bytes)
+            run(numpy_address(workspace), *addresses)
+        else:
+            direct(*addresses)
+
+    return call if shared or borrows else direct
