@@ -139,7 +139,8 @@ def thunk(
         if name in spec.array_names and name not in names and isinstance(value, bool | int | float):
             passed[name] = source.value(int(value) if isinstance(value, bool) else value)
         elif name in spec.array_names and (name in names or value is not None):
-            passed[name] = source.array(names.setdefault(name, source.value(value)), value)
+            names[name] = names.get(name) or source.value(value)  # Only a default is kept: an argument must be freed.
+            passed[name] = source.array(names[name], value)
         elif name in names:
             source.constant(names[name], value)
     addresses = [passed[name] for name in problem.arguments]

@@ -32,6 +32,7 @@ _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a sta
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
 _MISS_BYTES = 3.5 * CACHE_LINE  # What starting a new run of memory costs.
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
+P = dict(src=1, once=3, narrow=2, access=1, scan=1, red=2, chk=1, tail=1, live=3, wait=0.4, spill=1, drain=10, ov=0.1)
 
 
 def bytes_of(array: Array, sizes: Sizes) -> int:
@@ -117,9 +118,40 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     return steps * step + lines * around + drain
 
 
+def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
+    """For a stage whose vectors hold several rows."""
+    width, rows, lanes = tiling.width(stage), tiling.pack(stage), tiling.register_lanes
+    registers = max(1.0, width * rows / lanes)
+    arrays = [node.array for node in stage.nodes if isinstance(node, Input) and node.axes]
+    arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
+    work, once = operations(stage) + P["src"] * len(stage.sources), P["once"]
+    for array in arrays:
+        work += _lane_by_lane(stage, array) * lanes or (P["narrow"] if width < lanes else P["access"])
+    live = 0
+    for job in stage.jobs:
+        if isinstance(job, Keep):
+            work += _STORE
+        elif isinstance(job, Scan):
+            work += (
+                math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements)) * P["scan"]
+            )
+            live += len(job.elements)
+        elif isinstance(job, Reduce):
+            cost, check = _merge_cost(job.fold.merge, tuple(job.carry)), job.fold in tiling.checks
+            work += cost + (0 if check else P["red"] * len(job.carry))
+            once += (P["chk"] if check else P["tail"] * math.log2(min(width, lanes))) * (cost + 2 * len(job.carry))
+    spilled = max(0.0, (2 * live + P["live"] + operations(stage) / 16) * registers - tiling.target.vector_registers)
+    step = work * (registers + P["wait"]) + once + spilled * P["spill"]
+    return math.ceil(extents[tiling.schedule.rows or ""] / rows) * step / _ISSUE + P["drain"]
+
+
 def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
     if isinstance(nest, Stage):
-        return _stage_cycles(tiling, nest, extents, sizes)
+        return (
+            _pack_cycles(tiling, nest, extents)
+            if tiling.pack(nest) > 1
+            else _stage_cycles(tiling, nest, extents, sizes)
+        )
     turned, side = (nest.source.axes[-1], nest.target.axes[-1]), tiling.side(nest)
     squares = math.prod(math.ceil(extents[a] / (side if a in turned else 1)) for a in nest.source.axes)
     return squares * side * (math.log2(side) + 0.7)
@@ -186,6 +218,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         seen |= read
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
+    if tiling.overlap:
+        compute, traffic = (cycles - P["ov"] * min(compute, traffic) for cycles in (compute, traffic))
     bulk = 1 + schedule.unroll / 160  # Other things equal, less code is faster.
     return compute * bulk, traffic * bulk, moved
 

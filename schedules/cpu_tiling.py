@@ -217,6 +217,11 @@ class Tiling:
         unroll = self.schedule.unroll if self.launch.sweep in stage.domain else 1
         return min(self.register_lanes * unroll, bucket(self.extents[stage.lane]))
 
+    def last_width(self, stage: Stage) -> int:
+        """Of the vectors that finish a line: along the sweep one register, so that few lanes stay empty."""
+        along = stage.lane == stage.serial == self.launch.sweep
+        return min(self.width(stage), self.register_lanes) if along else self.width(stage)
+
     def needs_masks(self, stage: Stage) -> bool:
         """Whether lanes past the end would matter. In buffers they do not."""
         loads = any(isinstance(node, Input) and stage.lane in node.axes for node in stage.nodes)

@@ -95,7 +95,7 @@ class Line:
         span, write = late._write_ends(self.machine.select(present, self.nests.extent[lane], 0).held())
 
         def step(point: Point) -> None:
-            if point.count is None:
+            if point.count is None and point.width == self.width:
                 with self.machine.when(point.at[lane] < span):
                     write(point.at[lane])
             self._step(point)
@@ -182,7 +182,7 @@ class Line:
             if nests.tiling.streams(wanted.array):
                 needed = ~nests.arrays.can_stream(wanted.array, address)
             with machine.unless_known(needed):
-                for line in range(wanted.lines):
+                for line in range(-(-wanted.lines * point.width // self.width)):
                     machine.prefetch(address + CACHE_LINE * line)
 
     def _keep(self, buffer: Buffer, point: Point, value: Value) -> None:
@@ -226,18 +226,25 @@ class Line:
         """The lanes past the end of the folded axis hold the identity."""
         if point.count is None or job.fold.axis != point.lane:
             return elements
-        lanes, identity = self._lanes(), self.arithmetic.identity(job.fold.merge, elements)
+        lanes, identity = self._lanes(point), self.arithmetic.identity(job.fold.merge, elements)
         return {field: lanes.first(point.count, value, identity[field]) for field, value in elements.items()}
 
-    def _lanes(self) -> VectorLanes:
-        return VectorLanes(self.machine, self.width)
+    def _lanes(self, point: Point) -> VectorLanes:
+        return VectorLanes(self.machine, point.width)
 
     def _reduce(self, job: Reduce, elements: Fields, point: Point) -> None:
-        elements = self._padded(job, elements, point)
-        if job.fold.axis == self.stage.serial:
-            self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
-        else:
+        elements, shuffle = self._padded(job, elements, point), self.machine.shuffle
+        if job.fold.axis != self.stage.serial:
             self._add_to_total(job, elements, point)
+        elif point.width == self.width:
+            self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
+        else:  # A narrow vector goes to the first lanes.
+            state, runs = self._state(job), (range(at, at + point.width) for at in range(0, self.width, point.width))
+            pieces: list[Fields] = [{field: shuffle([value], run) for field, value in state.items()} for run in runs]
+            pieces[0] = self.arithmetic.merge(job.fold.merge, pieces[0], elements)
+            self._assign(
+                job, {f: shuffle([p[f].spread(point.width) for p in pieces], range(self.width)) for f in state}
+            )
 
     def _scan_in_order(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         before = self._state(job)
@@ -248,14 +255,16 @@ class Line:
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         """The lanes are scanned apart from the carry, so the only chain from vector to vector is one scalar merge."""
         carry, last = self._state(job), 0 if job.fold.reverse else point.width - 1
-        local, views = self._scan_lanes(job, self._padded(job, elements, point), carry)
+        local, views = self._scan_lanes(job, self._padded(job, elements, point), carry, point)
         total = {field: self.machine.shuffle([value], [last]) for field, value in local.items()}
         self._assign(job, self.arithmetic.merge(job.fold.merge, carry, total))
         return views
 
-    def _scan_lanes(self, job: Scan, elements: Fields, carry: Fields) -> tuple[Fields, dict[View, Fields]]:
+    def _scan_lanes(
+        self, job: Scan, elements: Fields, carry: Fields, point: Point
+    ) -> tuple[Fields, dict[View, Fields]]:
         """The scan of the elements alone, and the states that it gives after `carry`."""
-        fold, lanes = job.fold, self._lanes()
+        fold, lanes = job.fold, self._lanes(point)
         merge = partial(self.arithmetic.merge, fold.merge)
         local = scan_lanes(lanes, merge, {f: value.spread(lanes.total) for f, value in elements.items()}, fold.reverse)
         start = {field: value.to(fold.merge.identity[field].dtype).held() for field, value in carry.items()}

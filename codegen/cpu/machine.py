@@ -241,8 +241,8 @@ class Memory:
         return self.machine.call("atomic_add", "int64", self.address(offset), self.machine.operand(amount)).held()
 
     def _in_pieces(self, count: Value, lanes: int, move: Callable[[Value, int], None]) -> None:
-        """Covers fewer than `lanes` elements with a piece for each bit of `count`."""
-        for width in doublings(lanes):
+        """Covers up to `lanes` elements with a piece for each bit of `count`."""
+        for width in doublings(2 * lanes):
             with self.machine.when((count & width) > 0):
                 move((count & -2 * width).held(), width)
 

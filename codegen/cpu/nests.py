@@ -138,29 +138,34 @@ class Nests:
         machine, lane, width = self.arithmetic.builder, stage.lane, self.tiling.width(stage)
         extent, backward = self.extent[lane], bool(stage.reverse) and stage.serial == lane
 
-        def place(number: Value, count: Value | None = None) -> Point:
-            return Point({**point.at, lane: (number * width).held()}, lane, width, count)
+        masked, narrow = self.tiling.needs_masks(stage), self.tiling.last_width(stage)
 
-        if not self.tiling.needs_masks(stage):
-            self.count(self._divide(extent + (width - 1), width), backward, lambda n: body(place(n)), between)
-            return
-        if extent.known is None and self.tiling.capacity[lane] == width and machine.masks_are_free:
-            body(place(machine.const(0, "int64"), extent))
-            return
-        whole = self._divide(extent, width)
-        rest = (extent - whole * width).held("rest")
+        def run(start: Value | int, size: int, count: Value | None = None) -> None:
+            body(Point({**point.at, lane: machine.operand(start).held()}, lane, size, count))
 
-        def ragged() -> None:
-            if rest.known != 0:
+        if masked and extent.known is None and self.tiling.capacity[lane] == width and machine.masks_are_free:
+            run(0, width, extent)
+            return
+        end = extent if masked else (extent + (narrow - 1)).held("end")
+        whole, parts = self._divide(end, width), self._divide(end, narrow)
+        rest = (end - parts * narrow).held("rest")
+
+        def wide_vectors() -> None:
+            if whole.known != 0:
+                self.count(whole, backward, lambda number: run(number * width, width), between)
+
+        def narrow_vectors() -> None:
+            if narrow < width:
+                count = (parts - whole * (width // narrow)).held()
+                self.count(count, backward, lambda number: run(whole * width + number * narrow, narrow), None)
+
+        def ragged_end() -> None:
+            if masked and rest.known != 0:
                 with machine.unless_known(rest > 0):
-                    body(place(whole, rest))
+                    run(parts * narrow, narrow, rest)
 
-        if backward:
-            ragged()
-        if whole.known != 0:
-            self.count(whole, backward, lambda number: body(place(number)), between)
-        if not backward:
-            ragged()
+        for walk in (wide_vectors, narrow_vectors, ragged_end)[:: -1 if backward else 1]:
+            walk()
 
     def _divide(self, value: Value, by: int) -> Value:
         """For a value that is not negative, and a power of two."""

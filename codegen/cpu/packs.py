@@ -39,7 +39,7 @@ class Pack(Line):
     def run(self) -> None:
         self._step(self.point)
 
-    def _lanes(self) -> VectorLanes:
+    def _lanes(self, point: Point) -> VectorLanes:
         return VectorLanes(self.machine, self.width, self.rows)
 
     def _prefetch(self, point: Point, offset: int = 0) -> None:
@@ -163,7 +163,7 @@ class Pack(Line):
             else:
                 carry[field] = self._kept(buffer, point, frozenset(buffer.axes))
         elements = self._padded(job, elements, point) if fold.reverse or finishes else elements
-        local, views = self._scan_lanes(job, elements, carry)
+        local, views = self._scan_lanes(job, elements, carry, point)
         if len(fold.elements) == 1 and fold.initial == fold.merge.identity:
             views["after"] = local
         for field, buffer in job.carry.items() if finishes else ():

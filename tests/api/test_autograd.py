@@ -48,6 +48,18 @@ def test_nothing_is_recorded_without_grad_mode():
             assert not sf.ops.softmax(x).requires_grad
 
 
+def test_a_call_like_the_last_is_recorded_as_soon_as_torch_watches():
+    plain, weight = torch.ones(3), torch.ones(3, requires_grad=True)
+    assert not sf.ops.cumsum(plain).requires_grad
+    assert sf.ops.cumsum(weight).requires_grad
+    with torch.no_grad():
+        assert not sf.ops.cumsum(weight).requires_grad
+    assert sf.ops.cumsum(weight).requires_grad
+    sf.ops.cumsum(plain)
+    with pytest.raises(sf.ArgumentError, match=r"jit\.trace"), pytest.warns(DeprecationWarning):
+        torch.jit.trace(lambda x: sf.ops.cumsum(x), plain)
+
+
 def test_integer_results_carry_no_gradient():
     x = tensor(3, 5)
     assert sf.ops.argmax(x).tolist() == x.argmax(-1).tolist()

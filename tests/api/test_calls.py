@@ -1,6 +1,7 @@
 """What a call takes and gives, `out=`, and the message for each mistake in one."""
 
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import make_dataclass
 
@@ -80,6 +81,30 @@ def test_a_repeated_call_sees_how_a_tensor_differs():
         assert sf.ops.cumsum(torch.ones(2)).tolist() == [1, 2]
     with pytest.raises(sf.ArgumentError, match="sparse"):
         sf.ops.cumsum(torch.ones(2).to_sparse())
+
+
+def test_one_tensor_may_come_twice_in_some_calls_and_not_in_others():
+    a, b = torch.full((3,), 2.0), torch.ones(3)
+    for first, second, last in [(a, a, 14), (a, b, 7), (b, b, 3), (b, a, 6), (a, a, 14)]:
+        assert sf.ops.linear_recurrence(first, second)[-1] == last
+
+
+@pytest.mark.parametrize("holder", [np.array, torch.tensor])
+def test_no_argument_outlives_the_first_call_of_its_shape(holder):
+    @sf.kernel("n, n -> n, n", updates="state")
+    def step(state, x):
+        return state + x, x
+
+    @sf.kernel("n -> n")
+    def double(x):
+        return 2 * x
+
+    arrays = [holder([1.0, 2.0]) for _ in range(3)]
+    double(arrays[0]), double(x=arrays[0], out=arrays[1]), double(arrays[0], out=arrays[0])
+    step(*arrays[:2]), step(*arrays[:2], out=arrays[2])
+    alive = [weakref.ref(array) for array in arrays]
+    del arrays
+    assert [ref() is None for ref in alive] == [True] * 3
 
 
 def test_a_new_number_does_not_recompile(kernels_loaded):

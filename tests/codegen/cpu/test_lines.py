@@ -1,0 +1,53 @@
+"""Long rows: results that are written during the next block, vectors shifted to their alignment, and ragged ends."""
+
+import numpy as np
+import pytest
+from scipy import special
+from support.backends import assert_close, normal
+
+import scanfold as sf
+from scanfold.ops.cumulative import add
+from scanfold.schedules.cpu_tiling import Tiling
+
+OUTSIDE = {"softmax": special.softmax, "log_softmax": special.log_softmax}
+
+
+def overlapped(name, x, **knobs):
+    schedule = sf.CpuSchedule("n", "_0", tile=16384, unroll=4, resident=True, **knobs)
+    compiled = getattr(sf.ops, name).compile(x, schedule=schedule)
+    (step,) = compiled.solution.steps
+    assert Tiling(step.launch, step.schedule, compiled.target).overlap
+    return compiled
+
+
+@pytest.mark.parametrize(("name", "block", "streaming"), [("softmax", 1, True), ("log_softmax", 4, False)])
+def test_every_alignment_and_count_of_rows(name, block, streaming):
+    compiled = overlapped(name, normal(9, 9000), block=block, streaming=streaming)
+    for shift, (rows, length) in enumerate([(2, 3), (9, 9001), (4, 64), (5, 127), (70, 8200), (7, 16384)] * 3):
+        x, memory = normal(rows, length), np.full(rows * length + 100, 7, np.float32)
+        out = memory[shift : shift + x.size].reshape(x.shape)
+        assert_close(compiled(x, out=out), OUTSIDE[name](x.astype(float), -1))
+        out[...] = 7
+        assert (memory == 7).all()
+
+
+@pytest.mark.parametrize("name", OUTSIDE)
+def test_a_redone_row_is_not_overwritten_by_its_late_result(name):
+    x = normal(23, 9000)
+    x[[0, 5, 6, 22]] = np.finfo(np.float32).min  # The fast code cannot tell such a row from a masked one.
+    x[11] = -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = OUTSIDE[name](x.astype(float), -1)
+    assert_close(overlapped(name, x, block=2, streaming=True)(x), expected)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_line_may_end_anywhere_in_a_vector(reverse):
+    @sf.kernel("r n -> r n, r")
+    def sums(x):
+        return add.scan(x, over="n", reverse=reverse), sf.sum(x * x, over="n")
+
+    compiled = sums.compile(normal(3, 200), schedule=sf.CpuSchedule("n", "r", unroll=4, tile=256))
+    for length in range(129, 257):
+        x, order = np.round(normal(3, length) * 8), slice(None, None, -1 if reverse else 1)
+        assert_close(compiled(x), (x[:, order].cumsum(-1)[:, order], (x * x).sum(-1)), tolerance=1e-12)
