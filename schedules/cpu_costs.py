@@ -32,7 +32,6 @@ _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a sta
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
 _MISS_BYTES = 3.5 * CACHE_LINE  # What starting a new run of memory costs.
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
-P = dict(src=1, once=3, narrow=2, access=1, scan=1, red=2, chk=1, tail=1, live=3, wait=0.4, spill=1, drain=10, ov=0.1)
 
 
 def bytes_of(array: Array, sizes: Sizes) -> int:
@@ -119,39 +118,33 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
 
 
 def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
-    """For a stage whose vectors hold several rows."""
+    """For a stage whose vectors hold several rows. `work` is for each register, and `once` for the whole vector."""
     width, rows, lanes = tiling.width(stage), tiling.pack(stage), tiling.register_lanes
-    registers = max(1.0, width * rows / lanes)
     arrays = [node.array for node in stage.nodes if isinstance(node, Input) and node.axes]
     arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
-    work, once = operations(stage) + P["src"] * len(stage.sources), P["once"]
-    for array in arrays:
-        work += _lane_by_lane(stage, array) * lanes or (P["narrow"] if width < lanes else P["access"])
-    live = 0
+    access = (2 if width < lanes else 0.8) + (0 if tiling.target.masks_are_free else 3)
+    work = operations(stage) + 0.7 * len(stage.sources) + sum(_lane_by_lane(stage, a) * lanes + access for a in arrays)
+    once, live = _STEP, 2 + operations(stage) / 16
     for job in stage.jobs:
         if isinstance(job, Keep):
             work += _STORE
         elif isinstance(job, Scan):
-            work += (
-                math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements)) * P["scan"]
-            )
-            live += len(job.elements)
+            work += 1.8 * math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements))
+            live += 2 * len(job.elements)
         elif isinstance(job, Reduce):
             cost, check = _merge_cost(job.fold.merge, tuple(job.carry)), job.fold in tiling.checks
-            work += cost + (0 if check else P["red"] * len(job.carry))
-            once += (P["chk"] if check else P["tail"] * math.log2(min(width, lanes))) * (cost + 2 * len(job.carry))
-    spilled = max(0.0, (2 * live + P["live"] + operations(stage) / 16) * registers - tiling.target.vector_registers)
-    step = work * (registers + P["wait"]) + once + spilled * P["spill"]
-    return math.ceil(extents[tiling.schedule.rows or ""] / rows) * step / _ISSUE + P["drain"]
+            work += cost + (0 if check else 2.5 * len(job.carry))
+            once += (0.7 if check else 3 * math.log2(min(width, lanes))) * (cost + 2 * len(job.carry))
+    registers = max(1.0, width * rows / lanes)
+    step = work * (registers + 0.4) + once + 3 * max(0.0, live * registers - tiling.target.vector_registers)
+    return math.ceil(extents[tiling.schedule.rows or ""] / rows) * step / _ISSUE + 10
 
 
 def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
+    if isinstance(nest, Stage) and tiling.pack(nest) > 1:
+        return _pack_cycles(tiling, nest, extents)
     if isinstance(nest, Stage):
-        return (
-            _pack_cycles(tiling, nest, extents)
-            if tiling.pack(nest) > 1
-            else _stage_cycles(tiling, nest, extents, sizes)
-        )
+        return _stage_cycles(tiling, nest, extents, sizes)
     turned, side = (nest.source.axes[-1], nest.target.axes[-1]), tiling.side(nest)
     squares = math.prod(math.ceil(extents[a] / (side if a in turned else 1)) for a in nest.source.axes)
     return squares * side * (math.log2(side) + 0.7)
@@ -209,7 +202,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         compute += tiles * (8 + sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body))
         read, written = _touched(item)
         block = {array: _held(array, whole) for array in read | written}
-        floods = staged and _level(2 * sum(tile[array] for array in read)) > 1
+        floods = staged and not tiling.overlap and _level(2 * sum(tile[array] for array in read)) > 1
         for array, size in block.items():
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
@@ -219,7 +212,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
     if tiling.overlap:
-        compute, traffic = (cycles - P["ov"] * min(compute, traffic) for cycles in (compute, traffic))
+        hidden = 0.15 * min(compute, traffic)
+        compute, traffic = compute - hidden, traffic - hidden
     bulk = 1 + schedule.unroll / 160  # Other things equal, less code is faster.
     return compute * bulk, traffic * bulk, moved
 

@@ -45,8 +45,8 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         distance = schedule.block if axis == schedule.rows else distance
     for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
         if stage := _walker(tiling, stages, array):
-            near = stage.lane == launch.sweep and len(stages) == 1
-            if near or (axis == launch.sweep and stage.reverse is not None and tiling.strip(stage)):
+            alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
+            if (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
                 yield _just_ahead(tiling, stage, array)
             elif axis in array.axes:
                 yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))

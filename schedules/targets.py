@@ -37,6 +37,11 @@ class Target:
         return {"x86-64-v4": 64, "x86-64-v3": 32}.get(self.arch, 16)
 
     @property
+    def masks_are_free(self) -> bool:
+        """Whether leaving lanes out is free. A masked store of AVX2 can take tens of cycles."""
+        return self.arch == "x86-64-v4"
+
+    @property
     def vector_registers(self) -> int:
         return 32 if self.arch in ("x86-64-v4", "aarch64") else 16
 

@@ -54,7 +54,6 @@ class Machine(Builder):
         super().__init__()
         self.target = target
         self.has_tables = target.arch == "x86-64-v4"  # For `look_up`, `permute` and `scale`.
-        self.masks_are_free = target.arch == "x86-64-v4"  # A masked store of AVX2 can take tens of cycles.
         handle, arguments, result = (tirx.Var(name, PointerType(PrimType("void"))) for name in ("self", "args", "out"))
         self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
         self.arguments = Value(self, tirx.reinterpret("uint64", arguments), "uint64").to("int64").held("arguments")
@@ -224,7 +223,7 @@ class Memory:
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
         if count is None or value.lanes == 1:
             machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
-        elif machine.masks_are_free:
+        elif machine.target.masks_are_free:
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:
@@ -292,7 +291,7 @@ class VectorLanes:
         machine, sides = self.machine, self.machine.alike(if_set, if_zero, lanes=self.total)
         pattern, register = [bool(test(at % self.width)) for at in range(self.total)], self._register(sides[0])
         repeats = register > 1 and pattern == pattern[:register] * (self.total // register)
-        if machine.masks_are_free and sides[0].is_float and repeats:
+        if machine.target.masks_are_free and sides[0].is_float and repeats:
             # LLVM folds a mask into the instruction before it, but only one that it does not know.
             zero = (machine.arguments >> 62).to("int32")
             return self._select(test(self._numbers(register)) > zero, sides)

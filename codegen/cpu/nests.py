@@ -143,7 +143,7 @@ class Nests:
         def run(start: Value | int, size: int, count: Value | None = None) -> None:
             body(Point({**point.at, lane: machine.operand(start).held()}, lane, size, count))
 
-        if masked and extent.known is None and self.tiling.capacity[lane] == width and machine.masks_are_free:
+        if masked and extent.known is None and self.tiling.capacity[lane] == width and machine.target.masks_are_free:
             run(0, width, extent)
             return
         end = extent if masked else (extent + (narrow - 1)).held("end")

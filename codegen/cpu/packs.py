@@ -85,7 +85,7 @@ class Pack(Line):
 
     def _may_be_dense(self, array: Array) -> bool:
         """Whether it pays to test for rows that follow each other in memory, and can be moved together."""
-        cheap_apart = self.machine.masks_are_free and self.width >= self.nests.tiling.register_lanes
+        cheap_apart = self.machine.target.masks_are_free and self.width >= self.nests.tiling.register_lanes
         return self.present is None and array.unit == self.sweep and self.axis in array.axes and not cheap_apart
 
     def _can_pad(self, array: Array) -> bool:
