@@ -14,6 +14,7 @@ from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
+from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Buffer, Keep, Reduce, Scan, Stage, Sweep, Transpose, Write
 from scanfold.schedules.steps import Estimate
 
@@ -36,6 +37,13 @@ _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the l
 
 def bytes_of(array: Array, sizes: Sizes) -> int:
     return volume(array.axes, sizes) * dtypes.itemsize(array.dtype)
+
+
+def fit_after_all(arrays: Sequence[Array], sizes: Sizes) -> bool:
+    """Whether arrays fit well in the last cache, though at the rounded sizes that a schedule is for they fill it."""
+    rounded = {axis: bucket(size) for axis, size in sizes.items()}
+    exact, assumed = (sum(bytes_of(array, known) for array in arrays) for known in (sizes, rounded))
+    return exact < 0.75 * _CACHE_BYTES[_MEMORY - 1] and assumed >= _CACHE_BYTES[_MEMORY - 1]
 
 
 def _held(data: Buffer | Array, extents: Sizes) -> int:
@@ -172,6 +180,8 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     in_runs = extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1)
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
         cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
+        if tiling.overlap and run >= 256 * CACHE_LINE and 2 * bytes_of(array, sizes) >= _CACHE_BYTES[level]:
+            cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
         cycles *= 2.2 if in_runs and run <= 16 * CACHE_LINE and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
     return cycles * (max(run, CACHE_LINE) + _MISS_BYTES) / run if in_runs else cycles

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
-# A run-time value that a routine reads: ("size", axis), ("stride", array, axis) or ("offset", array).
-Parameter = tuple[Literal["size", "stride", "offset"], str, str]
+# A run-time value that a routine reads: ("size", axis), ("stride", array, axis), ("offset", array) or ("streams",).
+Parameter = tuple[Literal["size", "stride", "offset", "streams"], str, str]
 COPY_UNIT = 4096  # The bytes in a unit of the pool's own routine `copy`.
 
 

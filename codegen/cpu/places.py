@@ -51,6 +51,7 @@ class Arrays:
         for axis in (launch.sweep, *launch.parallel, *asked):
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
+        self._streams = self._parameter("streams", "") > 0
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}
@@ -101,7 +102,8 @@ class Arrays:
     def can_stream(self, array: Array, address: Value) -> Value:
         """A line that both kinds of store write is slow, so rows with ragged ends must be long."""
         row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
-        return (address & STREAM_BYTES - 1).equals(0) & ((row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW))
+        whole_lines = (row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW)
+        return (address & STREAM_BYTES - 1).equals(0) & (whole_lines & self._streams)
 
     def load(self, array: Array, part: Part, point: Point) -> Value:
         if array.role == "scalar":
