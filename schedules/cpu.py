@@ -155,6 +155,7 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
             launch, group=replace(launch.group, span=max(sizes[launch.group.axis] // groups, schedule.block))
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
+    lanes = min(lanes, schedule.tile)
     return _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30)
 
 

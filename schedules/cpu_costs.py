@@ -12,6 +12,7 @@ from functools import lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.cpu_alarms import alarms
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.plan import bucket
@@ -129,26 +130,35 @@ def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
     """For a stage whose vectors hold several rows. `work` is for each register, and `once` for the whole vector."""
     width, rows, lanes = tiling.width(stage), tiling.pack(stage), tiling.register_lanes
     arrays = [node.array for node in stage.nodes if isinstance(node, Input) and node.axes]
+    stalls = sum(not tiling.target.masks_loads_of(dtypes.itemsize(array.dtype)) for array in arrays)
     arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
-    access = (2 if width < lanes else 0.8) + (0 if tiling.target.masks_are_free else 3)
+    access = (2 if width < lanes else 0.6) + (0 if tiling.target.masks_are_free else 4.5)
     work = operations(stage) + 0.7 * len(stage.sources) + sum(_lane_by_lane(stage, a) * lanes + access for a in arrays)
+    work += 12 * stalls * max(lanes / width, 1)
+    checks = {fold for alarm in alarms(tiling.launch, stage) for fold in alarm}
     once, live = _STEP, 2 + operations(stage) / 16
     for job in stage.jobs:
         if isinstance(job, Keep):
             work += _STORE
         elif isinstance(job, Scan):
-            work += 1.8 * math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements))
+            work += 1.3 * math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements))
             live += 2 * len(job.elements)
         elif isinstance(job, Reduce):
-            cost, check = _merge_cost(job.fold.merge, tuple(job.carry)), job.fold in tiling.checks
-            work += cost + (0 if check else 2.5 * len(job.carry))
-            once += (0.7 if check else 3 * math.log2(min(width, lanes))) * (cost + 2 * len(job.carry))
+            cost, check = _merge_cost(job.fold.merge, tuple(job.carry)), job.fold in checks
+            work += cost + (0 if check else 3 * len(job.carry))
+            once += 0 if check else 3 * math.log2(min(width, lanes)) * (cost + 2 * len(job.carry))
     registers = max(1.0, width * rows / lanes)
     step = work * (registers + 0.4) + once + 3 * max(0.0, live * registers - tiling.target.vector_registers)
     return math.ceil(extents[tiling.schedule.rows or ""] / rows) * step / _ISSUE + 10
 
 
 def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
+    if nest in tiling.direct.values():
+        return 0
+    if isinstance(nest, Transpose) and nest in tiling.direct:
+        lanes, side = tiling.strips(nest)
+        strips = math.ceil(extents[tiling.schedule.rows or ""] / lanes) * math.ceil(extents[tiling.launch.sweep] / side)
+        return strips * (side * (math.log2(side) + 0.7) + 0.6 * lanes)
     if isinstance(nest, Stage) and tiling.pack(nest) > 1:
         return _pack_cycles(tiling, nest, extents)
     if isinstance(nest, Stage):

@@ -1,10 +1,11 @@
 """The CPU's schedule, and what follows from one: stages, vector widths, buffer sizes and units of work."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Fold, Input, Map, walk
+from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
@@ -18,6 +19,7 @@ _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
 _LONG_TILE = 1024
 _LEAST_SIDE = 4
+_SHORT_TILE = 64
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -103,11 +105,6 @@ class Tiling:
         along = stage.lane == stage.serial == self.launch.sweep
         return self._rows_a_vector if along and self.schedule.rows in stage.domain else 1
 
-    @cached_property
-    def checks(self) -> frozenset[Fold]:
-        """The folds that serve only to find suspect rows. They seldom leave their identity."""
-        return frozenset(self.launch.folds).difference(walk(store.value for store in self.launch.stores))
-
     def careful(self) -> "Tiling":
         """How a row is redone: by itself, with no vectors."""
         return Tiling(self.launch.careful(), CpuSchedule(None, self.schedule.rows, tile=_CAREFUL_TILE), self.target)
@@ -181,6 +178,36 @@ class Tiling:
         intact = {job.buffer for stage in later for job in stage.jobs if isinstance(job, Keep)}
         saved = tuple(dict.fromkeys(buffer for buffer in late.sources.values() if buffer not in intact))
         return None if any(launch.sweep in buffer.axes for buffer in saved) else Overlap(late, host, saved)
+
+    @cached_property
+    def direct(self) -> dict[Transpose, Stage]:
+        """The transposes of short rows that also do the work of a stage which only loads or only stores them."""
+        launch, schedule, nests = self.launch, self.schedule, self.pipeline.nests
+        short = schedule.resident and _LEAST_SIDE <= schedule.tile <= _SHORT_TILE and schedule.block >= _LEAST_SIDE
+        if not short or launch.inner or launch.group or launch.split:
+            return {}
+        readers = Counter(b for n in nests for b in (n.sources.values() if isinstance(n, Stage) else [n.source]))
+        turns = {side: n for n in nests if isinstance(n, Transpose) for side in (n.source, n.target)}
+        found = {}
+        for stage in (nest for nest in nests if isinstance(nest, Stage) and nest.lane == launch.sweep):
+            match stage.jobs:
+                case [Keep(Input(array), buffer)]:
+                    pass
+                case [Write(store, node)] if node in stage.sources and not (store.part or launch.repeats(store.array)):
+                    array, buffer = store.array, stage.sources[node]
+                case _:
+                    continue
+            if array.unit == launch.sweep and buffer in turns and readers[buffer] == 1:
+                found[turns[buffer]] = stage
+        return found
+
+    def strips(self, copy: Transpose) -> tuple[int, int]:
+        """How many rows, and how many positions of each, a direct transpose turns at a time."""
+        lanes = min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), self.schedule.block)
+        return lanes, min(max(lanes // 2, _LEAST_SIDE), lanes, self.schedule.tile)
+
+    def runs_alone(self, stage: Stage) -> bool:
+        return not (self.overlap and stage is self.overlap.late) and stage not in self.direct.values()
 
     def aligns(self, stage: Stage) -> Array | None:
         """The array to whose alignment a long stage that only writes may shift its vectors."""

@@ -41,6 +41,9 @@ class Target:
         """Whether leaving lanes out is free. A masked store of AVX2 can take tens of cycles."""
         return self.arch == "x86-64-v4"
 
+    def masks_loads_of(self, itemsize: int) -> bool:
+        return itemsize >= {"x86-64-v4": 1, "x86-64-v3": 4}.get(self.arch, 16)
+
     @property
     def vector_registers(self) -> int:
         return 32 if self.arch in ("x86-64-v4", "aarch64") else 16

@@ -129,7 +129,7 @@ def rows(seed: int) -> Iterator[Row]:
     yield replace(selective_scan(1, 768, 517, 16), tensors=True, fresh=True)
     yield logcumsumexp((1024, 8192))
     yield logcumsumexp((64, 1001), tensors=True, fresh=True)
-    for shape in ((4096, 1024), (64, 131072), (128, 1000), (100_000, 21), (1, 1 << 23)):
+    for shape in ((4096, 1024), (64, 131072), (32, 128_256), (128, 1000), (100_000, 21), (1, 1 << 23)):
         yield softmax(shape)
     yield softmax((4096, 1024), tensors=True, fresh=True)
     yield softmax((8, 512, 1024), axis=1)
@@ -142,7 +142,7 @@ def rows(seed: int) -> Iterator[Row]:
     for shape in ((1024, 8192), (128, 1000), (200_000, 12), (1, 1 << 24)):
         yield cumsum(shape)
     yield cumsum((4096, 2048), axis=0, fresh=True)
-    for shape in ((4096, 4096), (64, 2049), (1, 1 << 24), (8, 2048, 1024)):
+    for shape in ((4096, 4096), (64, 2049), (200_000, 12), (1, 1 << 24), (8, 2048, 1024)):
         yield recurrence(*shape)
     yield replace(recurrence(2048, 2048), tensors=True, fresh=True)
     yield from _users_kernels()

@@ -254,24 +254,17 @@ class Line:
 
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         """The lanes are scanned apart from the carry, so the only chain from vector to vector is one scalar merge."""
-        carry, last = self._state(job), 0 if job.fold.reverse else point.width - 1
-        local, views = self._scan_lanes(job, self._padded(job, elements, point), carry, point)
-        total = {field: self.machine.shuffle([value], [last]) for field, value in local.items()}
-        self._assign(job, self.arithmetic.merge(job.fold.merge, carry, total))
-        return views
-
-    def _scan_lanes(
-        self, job: Scan, elements: Fields, carry: Fields, point: Point
-    ) -> tuple[Fields, dict[View, Fields]]:
-        """The scan of the elements alone, and the states that it gives after `carry`."""
         fold, lanes = job.fold, self._lanes(point)
         merge = partial(self.arithmetic.merge, fold.merge)
-        local = scan_lanes(lanes, merge, {f: value.spread(lanes.total) for f, value in elements.items()}, fold.reverse)
+        elements = {field: value.spread(point.width) for field, value in self._padded(job, elements, point).items()}
+        local = scan_lanes(lanes, merge, elements, fold.reverse)
+        carry, last = self._state(job), 0 if fold.reverse else point.width - 1
+        self._assign(job, merge(carry, {f: self.machine.shuffle([value], [last]) for f, value in local.items()}))
         start = {field: value.to(fold.merge.identity[field].dtype).held() for field, value in carry.items()}
         views: dict[View, Fields] = {"after": merge(start, local)}
         if self._is_read(job, "before"):
             views["before"] = shift_lanes(lanes, views["after"], start, fold.reverse)
-        return local, views
+        return views
 
     def _is_read(self, job: Scan, view: View) -> bool:
         return any(State(job.fold, field, view) in self.nests.tiling.launch.nodes for field in job.carry)

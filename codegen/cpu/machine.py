@@ -199,9 +199,6 @@ class Memory:
     def _index(self, offset: Value | int, lanes: int) -> Any:
         return self.machine.ramp(self.machine.operand(offset), lanes).expr
 
-    def _has_masks(self) -> bool:
-        return dtypes.itemsize(self.dtype) >= {"x86-64-v4": 1, "x86-64-v3": 4}.get(self.machine.target.arch, 16)
-
     def address(self, offset: Value | int) -> Value:
         element = tirx.BufferLoad(self.buffer, [self._index(offset, 1)])
         return Value(self.machine, tirx.reinterpret("uint64", tirx.address_of(element)), "uint64").to("int64")
@@ -210,7 +207,7 @@ class Memory:
         machine = self.machine
         if count is None or lanes == 1:
             return Value(machine, tirx.BufferLoad(self.buffer, [self._index(offset, lanes)]), self.dtype, lanes).held()
-        if self._has_masks():
+        if machine.target.masks_loads_of(dtypes.itemsize(self.dtype)):
             mask = machine.first_lanes(count, lanes)
             load = tirx.op.masked_load(tvm_type(self.dtype, lanes), self.buffer, self._index(offset, lanes), mask.expr)
             return machine.select(mask, Value(machine, load, self.dtype, lanes), 0).held()

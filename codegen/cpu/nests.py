@@ -8,14 +8,14 @@ from functools import cached_property
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.lines import Line
-from scanfold.codegen.cpu.packs import Pack
+from scanfold.codegen.cpu.packs import in_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings
 from scanfold.dsl.ir import const, plain_merge
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
 from scanfold.schedules.cpu_tiling import RUN, Partials, Tiling
-from scanfold.schedules.stages import Job, Reduce, Stage, Transpose
+from scanfold.schedules.stages import Job, Reduce, Stage
 
 
 def _is_count(job: Job) -> bool:
@@ -50,23 +50,6 @@ class Nests:
             counters = (stack.enter_context(self.arithmetic.builder.loop(self.extent[axis])) for axis in axes)
             yield {axis: counter + self.start.get(axis, 0) for axis, counter in zip(axes, counters, strict=True)}
 
-    def transpose(self, copy: Transpose) -> None:
-        machine, side = self.arithmetic.builder, self.tiling.side(copy)
-        old, new = copy.source.axes[-1], copy.target.axes[-1]
-        with (
-            self.loops([axis for axis in copy.source.axes if axis not in (old, new)]) as at,
-            machine.loop((self.extent[new] + (side - 1)) // side) as down,
-            machine.loop((self.extent[old] + (side - 1)) // side) as across,
-        ):
-            corner = at | {new: down * side, old: across * side}
-            source, target = Point(corner, old, side), Point(corner, new, side)
-            rows = [self.scratch.load(copy.source, source.moved(new, corner[new] + k)) for k in range(side)]
-            for half in doublings(side):
-                for k in (k for k in range(side) if not k & half):
-                    rows[k], rows[k + half] = machine.exchange(rows[k], rows[k + half], half)
-            for k, row in enumerate(rows):
-                self.scratch.store(copy.target, target.moved(old, corner[old] + k), row)
-
     def stage(self, stage: Stage) -> None:
         machine, sweep, strip = self.arithmetic.builder, self.tiling.launch.sweep, self.tiling.strip(stage)
         if stage.domain == {sweep} and all(map(_is_count, stage.jobs)):
@@ -74,7 +57,7 @@ class Nests:
                 self.add_to_total(job, {0: self.extent[sweep].to("float64")}, Point())
             return
         if self.tiling.pack(stage) > 1:
-            self._in_packs(stage)
+            in_packs(self, stage)
             return
         if strip is None:
             self._walk(stage)
@@ -88,15 +71,6 @@ class Nests:
 
         self.count(self._divide(whole + (strip - 1), strip), bool(stage.reverse), walk_strip, None)
         self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
-
-    def _in_packs(self, stage: Stage) -> None:
-        machine, pack = self.arithmetic.builder, self.tiling.pack(stage)
-        rows = self.extent[self.tiling.schedule.rows or ""]
-        whole = (rows & -pack).held("whole")
-        with machine.loop(self._divide(whole, pack), "pack") as number:
-            Pack(self, stage, (number * pack).held(), None).run()
-        with machine.when(whole < rows):
-            Pack(self, stage, whole, (rows - whole).held("rest")).run()
 
     def _walk(self, stage: Stage) -> None:
         outer, partials = self.tiling.outer(stage), self.tiling.partials.get(stage)

@@ -12,8 +12,10 @@ from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.machine import VectorLanes
 from scanfold.codegen.cpu.places import Point
 from scanfold.codegen.expressions import State as Fields
+from scanfold.codegen.lanes import scan_lanes, shift_lanes
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Const, Input, Node, Part, View
+from scanfold.dsl.ir import Array, Const, Fold, Input, Node, Part, View
+from scanfold.schedules.cpu_alarms import alarms
 from scanfold.schedules.stages import Buffer, Reduce, Scan, Stage
 
 if TYPE_CHECKING:
@@ -22,15 +24,72 @@ if TYPE_CHECKING:
 _PERMUTED = 16  # The lanes of `Machine.permute`.
 
 
-class Pack(Line):
-    """One step does the rows from `first` on, of which `present` exist, or all with None."""
+def in_packs(nests: Nests, stage: Stage) -> None:
+    """Whole packs run first. Slower code does the last rows, and all again if the checks have found something."""
+    machine, pack = nests.arithmetic.builder, nests.tiling.pack(stage)
+    rows, watch = nests.extent[nests.tiling.schedule.rows or ""], _Watch(nests, stage)
+    whole = (rows & -pack).held("whole")
+    with machine.loop(whole // pack, "pack") as number:
+        _Pack(nests, stage, watch, (number * pack).held(), None, machine.const(False, "bool")).run()
+    first = machine.variable(machine.select(watch.has_found(), 0, whole), "first")
+    with machine.repeat_while(first.value < rows):
+        _Pack(nests, stage, watch, first.get(), (rows - first.value).held("rest"), (first.value < whole).held()).run()
+        first.set(first.value + pack)
 
-    def __init__(self, nests: Nests, stage: Stage, first: Value, present: Value | None) -> None:
+
+class _Watch:
+    """The states of a stage's checks, merged over all the rows of a block, which is far cheaper than by rows."""
+
+    def __init__(self, nests: Nests, stage: Stage) -> None:
+        tiling, self.arithmetic, self.length = nests.tiling, nests.arithmetic, nests.extent[nests.tiling.launch.sweep]
+        machine, width = self.arithmetic.builder, tiling.width(stage)
+        self.total, self.alarms = width * tiling.pack(stage), alarms(tiling.launch, stage)
+        self.lanes = VectorLanes(machine, width, max(min(self.total, 2 * tiling.register_lanes) // width, 1))
+        self.folds = {fold for alarm in self.alarms for fold in alarm}
+        self.states = {
+            job.fold: {
+                field: machine.variable(value.spread(self.lanes.total), "watch")
+                for field, value in self.arithmetic.identity(job.fold.merge, job.carry).items()
+            }
+            for job in stage.jobs
+            if isinstance(job, Reduce) and job.fold in self.folds
+        }
+
+    def take(self, job: Reduce, elements: Fields) -> None:
+        variables, size = self.states[job.fold], self.lanes.total
+        for at in range(0, self.total, size):
+            piece = {f: self.arithmetic.builder.shuffle([value], range(at, at + size)) for f, value in elements.items()}
+            state = {field: variable.get() for field, variable in variables.items()}
+            for field, value in self.arithmetic.merge(job.fold.merge, state, piece).items():
+                variables[field].set(value)
+
+    def has_found(self) -> Value:
+        found = (reduce(operator.and_, map(self._has_moved, alarm)) for alarm in self.alarms)
+        return reduce(operator.or_, found, self.arithmetic.builder.const(False, "bool"))
+
+    def _has_moved(self, fold: Fold) -> Value:
+        variables = self.states[fold]
+        identity = self.arithmetic.identity(fold.merge, variables)
+        moved = (
+            ~self.lanes.first(self.length, variables[f].get(), start).equals(start) for f, start in identity.items()
+        )
+        return self.arithmetic.builder.any(reduce(operator.or_, moved))
+
+
+class _Pack(Line):
+    """One step does the rows from `first` on, of which `present` exist, or all with None.
+
+    If they are `repeated`, only the checks are new.
+    """
+
+    def __init__(
+        self, nests: Nests, stage: Stage, watch: _Watch, first: Value, present: Value | None, repeated: Value
+    ) -> None:
         tiling = nests.tiling
         self.axis, self.sweep, self.rows = tiling.schedule.rows or "", tiling.launch.sweep, tiling.pack(stage)
         point = Point({self.axis: first}, self.sweep, tiling.width(stage), nests.extent[self.sweep])
         super().__init__(nests, stage, point)
-        self.present, self.total = present, self.rows * self.width
+        self.watch, self.present, self.repeated, self.total = watch, present, repeated, self.rows * self.width
         self.whole = Point(point.at, self.sweep, self.total)
         self.across = Point(point.at, self.axis, self.rows)  # Where a buffer has one value for each row.
         rows = (row if present is None else (present - 1).min(row) for row in range(self.rows))
@@ -135,38 +194,29 @@ class Pack(Line):
                     super()._write(array, {part: machine.shuffle([v], lanes) for part, v in parts.items()}, own)
 
     def _reduce(self, job: Reduce, elements: Fields, point: Point) -> None:
-        """A check that finds nothing in any of the rows is not reduced by rows."""
-        machine, check = self.machine, job.fold in self.nests.tiling.checks
-        with machine.when(self._finds(job, elements)) if check else nullcontext():
+        if self.present is None and job.fold in self.watch.folds:
+            self.watch.take(job, elements)
+            return
+        with nullcontext() if job.fold in self.watch.folds else self.machine.unless_known(~self.repeated):
             state = self._halved(job.fold.merge, self._padded(job, elements, point), 1, self.rows)
             self.nests.add_to_total(job, state, self.across)
 
-    def _finds(self, job: Reduce, elements: Fields) -> Value:
-        """Whether any element of any row moves the state from the identity."""
-        machine, merge, total = self.machine, job.fold.merge, self.total
-        lanes = VectorLanes(machine, self.width, max(min(total, self.nests.tiling.register_lanes) // self.width, 1))
-        runs = (range(at, at + lanes.total) for at in range(0, total, lanes.total))
-        pieces: list[Fields] = [{f: machine.shuffle([value], run) for f, value in elements.items()} for run in runs]
-        state, identity = (
-            reduce(partial(self.arithmetic.merge, merge), pieces),
-            self.arithmetic.identity(merge, elements),
-        )
-        present = {f: lanes.first(self.nests.extent[self.sweep], state[f], identity[f]) for f in identity}
-        moved = self.arithmetic.merge(merge, identity, present)
-        return machine.any(reduce(operator.or_, (~moved[field].equals(identity[field]) for field in identity)))
-
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
-        fold, finishes, carry = job.fold, self._is_read(job, "final"), {}
+        """Going forward, the first element takes in the initial state, which spares the last products of gains."""
+        fold, lanes, start, finishes = job.fold, self._lanes(point), {}, self._is_read(job, "final")
+        merge = partial(self.arithmetic.merge, fold.merge)
         for field, buffer in job.carry.items():
-            if isinstance(start := fold.initial[field], Const):
-                carry[field] = self.machine.const(start.value, start.dtype)
+            if isinstance(initial := fold.initial[field], Const):
+                start[field] = self.machine.const(initial.value, initial.dtype)
             else:
-                carry[field] = self._kept(buffer, point, frozenset(buffer.axes))
-        elements = self._padded(job, elements, point) if fold.reverse or finishes else elements
-        local, views = self._scan_lanes(job, elements, carry, point)
-        if len(fold.elements) == 1 and fold.initial == fold.merge.identity:
-            views["after"] = local
+                start[field] = self._kept(buffer, point, frozenset(buffer.axes))
+        state = {field: value.spread(self.total) for field, value in elements.items()}
+        if not fold.reverse and (len(fold.elements) > 1 or fold.initial != fold.merge.identity):
+            state |= {f: lanes.choose(lambda lane: lane, state[f], begun) for f, begun in merge(start, state).items()}
+        padded = self._padded(job, state, point) if fold.reverse or finishes else state
+        local = scan_lanes(lanes, merge, padded, fold.reverse)
+        after = merge(start, local) if fold.reverse else {field: local[field] for field in start}
         for field, buffer in job.carry.items() if finishes else ():
             ends = range(0 if fold.reverse else self.width - 1, self.total, self.width)
-            self.scratch.store(buffer, self.across, self.machine.shuffle([views["after"][field]], ends))
-        return views
+            self.scratch.store(buffer, self.across, self.machine.shuffle([after[field]], ends))
+        return {"after": after, "before": shift_lanes(lanes, after, start, fold.reverse)}

@@ -11,6 +11,7 @@ from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
+from scanfold.codegen.cpu.transposes import transpose
 from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
@@ -194,6 +195,6 @@ class _Emitter:
 
 def _nest(nests: Nests, item: Stage | Transpose) -> None:
     if isinstance(item, Transpose):
-        nests.transpose(item)
-    elif not (nests.tiling.overlap and item is nests.tiling.overlap.late):
+        transpose(nests, item)
+    elif nests.tiling.runs_alone(item):
         nests.stage(item)

@@ -1,13 +1,16 @@
 """Runs one kernel on each back end, and compares results with values from outside."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import pytest
 
 from scanfold.runtime.arrays import to_numpy
+from scanfold.schedules.targets import host
 
 TARGETS = {"cpu": "cpu", "simulator": "sm_90"}
+# A processor with AVX-512 also runs the code of those without it, which differs in its masks and exponentials.
+CPUS = [host(), *([replace(host(), arch="x86-64-v3")] if host().arch == "x86-64-v4" else [])]
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "complex64": 2e-5}
 
 

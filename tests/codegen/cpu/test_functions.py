@@ -1,14 +1,13 @@
 """The vector math functions against NumPy at a higher precision."""
 
-from dataclasses import replace
 from functools import cache
 
 import numpy as np
 import pytest
 from scipy import special
+from support.backends import CPUS
 
 import scanfold as sf
-from scanfold.schedules.targets import host
 
 EXACT = {
     "exp": np.exp,
@@ -26,8 +25,6 @@ EXACT = {
     "exp of -|x|": lambda x: np.exp(-np.abs(x)),
 }
 MOST_ULP = 4
-# AVX-512 has exponentials of its own, so a processor with it also runs the code of the others.
-TARGETS = [host(), *([replace(host(), arch="x86-64-v3")] if host().arch == "x86-64-v4" else [])]
 
 
 @sf.kernel("n -> n")
@@ -42,7 +39,7 @@ def compiled(name, dtype, target):
 
 def worst_error(name, x):
     """In units of the last place. Where the exact result is NaN or rounds to infinity, so must ours."""
-    got = [compiled(name, x.dtype, target)(x, name=name) for target in TARGETS]
+    got = [compiled(name, x.dtype, target)(x, name=name) for target in CPUS]
     with np.errstate(all="ignore"):
         exact = EXACT[name](x.astype(np.float64 if x.dtype == np.float32 else np.longdouble))
         rounded = exact.astype(x.dtype)

@@ -1,14 +1,11 @@
 """Several short rows in one vector, at every length, count of rows and layout."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
-from support.backends import assert_close, listed, normal, slow
+from support.backends import CPUS, assert_close, listed, normal, slow
 
 import scanfold as sf
 from scanfold.ops.cumulative import add
-from scanfold.schedules.targets import host
 
 
 @sf.operator(identity=(1, 0))
@@ -31,27 +28,20 @@ def arguments(rows, length, dtype):
     )
 
 
-def packed(tile, dtype, target=None, unroll=8):
-    schedule = sf.CpuSchedule("n", "r", block=64, tile=tile, unroll=unroll, resident=True)
+def packed(tile, dtype, target=None):
+    schedule = sf.CpuSchedule("n", "r", block=64, tile=tile, unroll=8, resident=True)
     return mixed.compile(*arguments(99, tile, dtype), schedule=schedule, target=target)
-
-
-def check_every_length(compiled, tile, dtype):
-    for length in range(max(tile // 2, 2), tile + 1):
-        for rows in (2, 64, 99):
-            data = arguments(rows, length, dtype)
-            assert_close(compiled(*data), mixed.reference(*data), note=f"{rows} x {length}")
 
 
 @pytest.mark.parametrize("dtype", [np.float32, slow(np.float64), slow(np.float16)])
 @pytest.mark.parametrize("tile", [4, slow(8), 16, slow(32)])
-def test_every_length_and_a_ragged_last_pack(tile, dtype):
-    check_every_length(packed(tile, dtype), tile, dtype)
-
-
-@pytest.mark.skipif(host().arch != "x86-64-v4", reason="the other tests run this processor's own code")
-def test_without_masks_and_permutes():
-    check_every_length(packed(4, np.float32, replace(host(), arch="x86-64-v3")), 4, np.float32)
+@pytest.mark.parametrize("target", CPUS, ids=str)
+def test_every_length_and_a_ragged_last_pack(tile, dtype, target):
+    compiled = packed(tile, dtype, target)
+    for length in range(max(tile // 2, 2), tile + 1):
+        for rows in (2, 64, 99):
+            data = arguments(rows, length, dtype)
+            assert_close(compiled(*data), mixed.reference(*data), note=f"{rows} x {length}")
 
 
 @pytest.mark.parametrize("pitch", [3, 4, 5, -3])
@@ -73,3 +63,14 @@ def test_a_special_value_touches_no_bit_of_the_rows_beside_it():
     for got, before, expected in zip(compiled(*data), clean, listed(mixed.reference(*data)), strict=True):
         np.testing.assert_array_equal(np.delete(got, spoilt, 0), np.delete(before, spoilt, 0))
         assert_close(got[spoilt], expected[spoilt])
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_one_row_in_a_block_whose_products_underflow_and_grow_back(reverse):
+    gains, values = np.full((200, 8), 0.5, np.float32), np.zeros((200, 8), np.float32)
+    gains[[5, 131]], values[:, 0] = [1, 1, 1e-30, 1e-30, 1e30, 1e30, 1, 1], 1e30
+    expected, order = np.cumprod(np.c_[values[:, :1], gains[:, 1:]].astype(float), -1), -1 if reverse else 1
+    data = gains[:, ::order].copy(), values[:, ::order].copy()
+    schedule = sf.CpuSchedule("t", "_0", block=64, tile=8, unroll=4, resident=True)
+    compiled = sf.ops.linear_recurrence.compile(*data, reverse=reverse, schedule=schedule)
+    np.testing.assert_allclose(compiled(*data, reverse=reverse)[:, ::order], expected, rtol=1e-5)
