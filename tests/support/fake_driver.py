@@ -153,7 +153,7 @@ class Driver:
 class Tensor:
     """A NumPy array that claims to be on a device."""
 
-    layout, is_nested = "torch.strided", False
+    layout, is_nested, requires_grad = "torch.strided", False, False
 
     def __init__(self, array, device):
         self.array, self.device, self.shape, self.dtype = array, device, array.shape, array.dtype
@@ -170,12 +170,12 @@ class Tensor:
     resolve_neg = resolve_conj
 
 
-def guard(tensor, **options):
+def guard(*tensors, **options):
     def facts(tensor):
         return type(tensor) is Tensor and (tensor.device, tensor.dtype, tensor.shape, tensor.stride())
 
-    expected = facts(tensor)
-    return SimpleNamespace(check=lambda other: facts(other) == expected)
+    expected = [*map(facts, tensors)]
+    return SimpleNamespace(check=lambda *others: [*map(facts, others)] == expected)
 
 
 def poisoned(shape, strides, dtype, device):
@@ -197,6 +197,7 @@ def install():
     c_void_p.in_dll(library, "find").value = ctypes.cast(driver.find, c_void_p).value
 
     torch.Tensor, torch.strided, torch.streams = Tensor, Tensor.layout, [0, 0]
+    torch.nn = SimpleNamespace(Parameter=Tensor)
     torch.float32, torch.uint8, torch.empty_strided = np.float32, np.uint8, poisoned
     torch.empty = lambda count, dtype, device: poisoned((count,), (1,), dtype, device)
     torch.device = lambda *words: ":".join(map(str, words))
