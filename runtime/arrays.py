@@ -81,7 +81,7 @@ def normalized(name: str, item: Any) -> Any:
             dtypes.name_of(item.dtype)
         except ArgumentError as error:
             raise ArgumentError(f"`{name}` is a tensor that holds no usable numbers: {error}") from None
-        return item.resolve_conj().resolve_neg()
+        return item.clone() if item._is_zerotensor() else item.resolve_conj().resolve_neg()
     if isinstance(item, np.ma.MaskedArray):
         raise ArgumentError(f"`{name}` is a masked array, whose mask would be ignored. Pass `{name}.filled(value)`")
     try:

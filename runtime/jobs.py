@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row, Table
 from scanfold.runtime import pages
 from scanfold.runtime.arrays import numpy_address
 from scanfold.runtime.threads import native, pool
@@ -46,7 +46,7 @@ class Job:
             Row.SCRATCH_BYTES: self.scratch_bytes,
             Row.LENGTH: Row.PARAMETERS + len(self.parameters),
         }
-        return [*row.values(), *self.parameters]
+        return [*map(row.__getitem__, sorted(row)), *self.parameters]
 
 
 @cache
@@ -62,8 +62,8 @@ def copy_job(array: int, offset: int, size: int) -> Job:
 def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:
     """Runs the jobs in turn, given the address of each array."""
     borrows, shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
-    head = pool.address, len(jobs), 0 if borrows else workspace_bytes
-    table = np.array([*head, *(word for job in jobs for word in job.words)], np.int64)
+    head = {Table.POOL: pool.address, Table.COUNT: len(jobs), Table.WORKSPACE_BYTES: 0 if borrows else workspace_bytes}
+    table = np.array([*map(head.__getitem__, sorted(head)), *(word for job in jobs for word in job.words)], np.int64)
     run = partial(native()["run"], numpy_address(table))
     direct = partial(run, 0)
     direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.

@@ -75,10 +75,13 @@ class _Source:
         guard = torch._C._dynamo.guards.TensorGuards(*items, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         ordinary = all(type(item) in (torch.Tensor, torch.nn.Parameter) for item in items)
         seen = f"watched and watched({any(item.requires_grad for item in items)})" if ordinary else "watched"
-        self.miss_if(seen, f"not {self.value(guard.check)}({', '.join(distinct.values())})")
+        # On a nested tensor, the guard would abort the process.
+        nested = " or ".join(f"{name}.is_nested" for name in distinct.values())
+        self.lines += ["try:", f" if {seen} or {nested}: return MISS", "except AttributeError: return MISS"]
+        self.miss_if(f"not {self.value(guard.check)}({', '.join(distinct.values())})")
 
     def array(self, name: str, item: Any) -> str:
-        """Checks a NumPy array, a number or None. Gives what the kernel is passed for it, or for a tensor."""
+        """Gives what the kernel is passed for an argument. It checks all but a tensor, which is for `tensors`."""
         kind = f"type({name}) is not {self.value(type(item))}"
         if item is None or isinstance(item, bool | int | float):
             self.miss_if(kind, *([f"not -2**63 <= {name} < 2**63"] if type(item) is int else []))
@@ -149,7 +152,7 @@ def thunk(
         source.lines += [source.call(bind(problem), *addresses, *spots), f"return {', '.join(results)}"]
         return source.function()
 
-    # Results that the caller provides are written directly, or through fresh arrays if they overlap an input.
+    # Results that the caller provides are written directly, or computed apart if they overlap an input.
     updated = [(names[spec.updates], values[spec.updates])] if spec.updates else []
     if out is not None and len(updated) + len(given) != len(problem.results):
         raise outputs.wrong_count(spec.name, len(given), len(problem.results) - len(updated))

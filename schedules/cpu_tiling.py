@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Input, Map
+from scanfold.dsl.ir import Array, Input, Map, const, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
@@ -170,7 +170,7 @@ class Tiling:
         ):
             return None
         alike = (s for s in stages if (s.domain, s.lane, s.serial) == (late.domain, late.lane, late.serial))
-        host = max((stage for stage in alike if not stage.reverse), key=operations, default=None)
+        host = max((stage for stage in alike if self._has_a_forward_loop(stage)), key=operations, default=None)
         if host is None:
             return None
         # What the host keeps is read just before it is overwritten, and what a later stage keeps is still there.
@@ -208,6 +208,16 @@ class Tiling:
 
     def runs_alone(self, stage: Stage) -> bool:
         return not (self.overlap and stage is self.overlap.late) and stage not in self.direct.values()
+
+    def _has_a_forward_loop(self, stage: Stage) -> bool:
+        return not (stage.reverse or self.aligns(stage) or self.only_counts(stage))
+
+    def only_counts(self, stage: Stage) -> bool:
+        """A sum of ones needs no loop."""
+        counting = plain_merge("add", "float64").results, (const(1, "float64"),)
+        return stage.domain == {self.launch.sweep} and all(
+            isinstance(job, Reduce) and (job.fold.merge.results, job.fold.elements) == counting for job in stage.jobs
+        )
 
     def aligns(self, stage: Stage) -> Array | None:
         """The array to whose alignment a long stage that only writes may shift its vectors."""

@@ -9,6 +9,15 @@ Parameter = tuple[Literal["size", "stride", "offset", "streams"], str, str]
 COPY_UNIT = 4096  # The bytes in a unit of the pool's own routine `copy`.
 
 
+class Table(IntEnum):
+    """The first words of what describes a call to the pool. Its rows follow."""
+
+    POOL = 0
+    COUNT = 1
+    WORKSPACE_BYTES = 2  # 0 where the caller brings the workspace.
+    ROWS = 3
+
+
 class Row(IntEnum):
     """The words that describe one routine of a call to the pool. Its parameters follow."""
 
@@ -53,7 +62,7 @@ class Pool(IntEnum):
     ARGUMENTS = 27
     ROW = 28
     COUNT = 29
-    ACTIVE = 32  # How many have joined it, and not left.
+    ACTIVE = 32  # How many workers are looking at it, or working on it.
     CALLERS = 40  # Only one that finds no other gets the workers.
     ENDED = 41  # When the last job was done with them, in nanoseconds.
     IDLE = 48  # How many sleep on POSTED.

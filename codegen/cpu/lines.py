@@ -89,7 +89,7 @@ class Line:
         behind, tiling = self.nests.behind, self.nests.tiling
         if behind is None or tiling.overlap is None or self.stage is not tiling.overlap.host:
             return self._step
-        rows = tiling.schedule.rows or ""
+        self.nests.behind, rows = None, tiling.schedule.rows or ""
         present = behind.extent[rows] > self.point.at.get(rows, 0)
         late = Line(behind, tiling.overlap.late, self.point)
         span, write = late._write_ends(self.machine.select(present, self.nests.extent[lane], 0).held())

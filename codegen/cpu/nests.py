@@ -12,23 +12,16 @@ from scanfold.codegen.cpu.packs import in_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings
-from scanfold.dsl.ir import const, plain_merge
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
 from scanfold.schedules.cpu_tiling import RUN, Partials, Tiling
-from scanfold.schedules.stages import Job, Reduce, Stage
-
-
-def _is_count(job: Job) -> bool:
-    """A sum of ones needs no loop."""
-    counting = plain_merge("add", "float64").results, (const(1, "float64"),)
-    return isinstance(job, Reduce) and (job.fold.merge.results, job.fold.elements) == counting
+from scanfold.schedules.stages import Reduce, Stage
 
 
 @dataclass
 class Nests:
     """`extent` holds how much of each axis is on chip now. `adding` says that a group's sums have begun.
 
-    `behind` is the block before, whose late stage is still to run, if the tiling has an `overlap`.
+    `behind` is the block before, until its late stage has been placed, if the tiling has an `overlap`.
     """
 
     arithmetic: CpuArithmetic
@@ -52,7 +45,7 @@ class Nests:
 
     def stage(self, stage: Stage) -> None:
         machine, sweep, strip = self.arithmetic.builder, self.tiling.launch.sweep, self.tiling.strip(stage)
-        if stage.domain == {sweep} and all(map(_is_count, stage.jobs)):
+        if self.tiling.only_counts(stage):
             for job in (job for job in stage.jobs if isinstance(job, Reduce)):
                 self.add_to_total(job, {0: self.extent[sweep].to("float64")}, Point())
             return

@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from scanfold.codegen.builder import Value
-from scanfold.codegen.cpu.artifacts import COPY_UNIT, Frame, Pool, Row, Share
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Frame, Pool, Row, Share, Table
 from scanfold.codegen.cpu.machine import Machine, Memory, assemble
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
 
 _POLLS = 400  # How often a thread yields before it sleeps: about 0.1 ms, which is twice the cost of waking it.
-_SERIES_NANOSECONDS = 80_000
+_SERIES_NANOSECONDS = 80_000  # Jobs this close find the workers awake.
 _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
@@ -69,6 +69,7 @@ class _Thread:
         self.machine.run(self.machine.call(f"pthread_{name}", "int32", *pointers))
 
     def now(self) -> Value:
+        """By the one clock that has the same number on every system. A jump in it costs one waking."""
         machine, time = self.machine, self.machine.stack("int64", 2)
         machine.run(machine.call("clock_gettime", "int32", machine.const(0, "int32"), time.address(0)))
         return time.load(0) * 1_000_000_000 + time.load(1)
@@ -166,20 +167,20 @@ class _Thread:
 
 
 def _run(target: Target) -> Any:
-    """`run(table, workspace, *arrays)`, where a workspace of 0 is allocated here.
-
-    The table holds the pool's address, the number of rows, the bytes of that workspace, and the rows.
-    """
+    """`run(table, workspace, *arrays)`, where a workspace of 0 is allocated here."""
     machine = Machine(target)
     start = machine.words.load(1)
     table = machine.memory(start, "int64", "table")
-    thread = _Thread(machine, table.load(0))
-    position, failed = machine.variable(start + 24, "position"), machine.variable(machine.const(True, "bool"))
-    with thread.allocated(table.load(2)) as workspace:
+    thread = _Thread(machine, table.load(Table.POOL))
+    position, failed = (
+        machine.variable(table.address(Table.ROWS), "position"),
+        machine.variable(machine.const(True, "bool")),
+    )
+    with thread.allocated(table.load(Table.WORKSPACE_BYTES)) as workspace:
         failed.set(False)
         with machine.when(machine.words.load(3).equals(0)):
             machine.words.store(3, workspace)
-        with machine.loop(table.load(1), "step"), machine.when(~failed.value):
+        with machine.loop(table.load(Table.COUNT), "step"), machine.when(~failed.value):
             row = position.get()
             failed.set(True)
             with thread.scratch(row) as scratch:

@@ -1,4 +1,4 @@
-"""Emits a launch as a routine over a range of units: blocks of rows, passes over tiles, and the redo."""
+"""Emits a launch as a routine over the units that it claims: blocks of rows, passes over tiles, and the redo."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -16,7 +16,8 @@ from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tili
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
 
-_SPARE_BYTES = CACHE_LINE * 8  # Vectors that are shifted to a result's alignment read past the end of a buffer.
+# A vector that is shifted to its result's alignment reads past a buffer: less than a line's elements, of 8 bytes each.
+_SPARE_BYTES = CACHE_LINE * 8
 
 
 def build(solution: Solution) -> Artifact:
@@ -131,6 +132,7 @@ class _Emitter:
             with machine.when(claimed):
                 nests = replace(self._nests(self.fast, self._rows(self.fast.schedule.block)), behind=behind())
                 self._pipeline(nests)
+                assert nests.behind is None
                 for buffer in overlap.saved:
                     size = nests.scratch.size(buffer)
                     machine.copy(self.late_scratch.address(buffer), nests.scratch.address(buffer), size)

@@ -81,7 +81,7 @@ def _in_strips(nests: Nests, copy: Transpose, stage: Stage) -> None:
     with machine.loop(tiling.schedule.block // lanes, "strip") as strip:
         if machine.target.masks_are_free:
             with machine.loop((length + (side - 1)) // side, "column") as number:
-                turn(strip * lanes, number * side, (length - number * side).held("left"))
+                turn(strip * lanes, number * side, (length - number * side).min(side).held("left"))
         else:
             with machine.loop(length // side, "column") as number:
                 turn(strip * lanes, number * side, None)

@@ -81,6 +81,11 @@ def test_a_repeated_call_sees_how_a_tensor_differs():
         assert sf.ops.cumsum(torch.ones(2)).tolist() == [1, 2]
     with pytest.raises(sf.ArgumentError, match="sparse"):
         sf.ops.cumsum(torch.ones(2).to_sparse())
+    sf.ops.cumsum(torch.ones(2, 2))
+    with pytest.raises(sf.ArgumentError, match="nested"), pytest.warns(UserWarning, match="prototype"):
+        sf.ops.cumsum(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]))
+    assert sf.ops.cumsum(torch._efficientzerotensor(2, 2)).tolist() == [[0, 0], [0, 0]]
+    assert sf.ops.cumsum([1, 2]).tolist() == [1, 3]
 
 
 def test_one_tensor_may_come_twice_in_some_calls_and_not_in_others():

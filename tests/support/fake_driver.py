@@ -164,6 +164,9 @@ class Tensor:
     def data_ptr(self):
         return self.array.ctypes.data
 
+    def _is_zerotensor(self):
+        return False
+
     def resolve_conj(self):
         return self
 

@@ -41,6 +41,25 @@ def test_a_redone_row_is_not_overwritten_by_its_late_result(name):
     assert_close(overlapped(name, x, block=2, streaming=True)(x), expected)
 
 
+def test_the_busiest_stage_may_be_one_that_only_writes():
+    @sf.kernel("r t -> r t, r t")
+    def two(x):
+        return sf.tanh(x), x / sf.max(add.scan(x, over="t", reverse=True), over="t")
+
+    x = np.abs(normal(40, 3000))
+    assert_close(two(x, out=(np.zeros_like(x), np.zeros_like(x))), (np.tanh(x), x / x.sum(-1, float, keepdims=True)))
+
+
+def test_the_only_earlier_stage_may_be_a_count():
+    @sf.kernel("r t, r -> r t")
+    def shares(x, start):
+        return x / add.reduce(1.0, over="t", initial=start)
+
+    x, start = normal(40, 3000, dtype=float), np.ones(40)
+    compiled = shares.compile(x, start, schedule=sf.CpuSchedule("t", tile=4096, resident=True))
+    assert_close(compiled(x, start, out=np.zeros_like(x)), x / 3001)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_line_may_end_anywhere_in_a_vector(reverse):
     @sf.kernel("r n -> r n, r")
