@@ -50,6 +50,14 @@ class Job:
 
 
 @cache
+def _run(release_gil: bool) -> Any:
+    """A short call keeps the lock, which costs less than taking it again."""
+    function = native().get_function("run")
+    function.release_gil = release_gil
+    return function
+
+
+@cache
 def _copy() -> Any:
     return native()["copy"]
 
@@ -64,7 +72,7 @@ def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:
     borrows, shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
     head = {Table.POOL: pool.address, Table.COUNT: len(jobs), Table.WORKSPACE_BYTES: 0 if borrows else workspace_bytes}
     table = np.array([*map(head.__getitem__, sorted(head)), *(word for job in jobs for word in job.words)], np.int64)
-    run = partial(native()["run"], numpy_address(table))
+    run = partial(_run(sum(job.seconds for job in jobs) >= THREAD_SECONDS), numpy_address(table))
     direct = partial(run, 0)
     direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.
 

@@ -17,6 +17,7 @@ from scanfold.schedules.targets import Target
 
 _POLLS = 400  # How often a thread yields before it sleeps: about 0.1 ms, which is twice the cost of waking it.
 _SERIES_NANOSECONDS = 80_000  # Jobs this close find the workers awake.
+_STACK_BYTES = 4096  # Up to this size, memory comes from the stack.
 _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
@@ -102,10 +103,13 @@ class _Thread:
     def allocated(self, size: Value) -> Iterator[Value]:
         """The body runs only if there is memory for it."""
         machine = self.machine
-        block = machine.call("malloc", "int64", size + CACHE_LINE).held("block")
-        with machine.when(~block.equals(0)):
-            yield ((block + (CACHE_LINE - 1)) & -CACHE_LINE).held("aligned")
-            machine.run(machine.call("free", "void", block))
+        block = machine.variable(machine.stack("uint8", _STACK_BYTES + CACHE_LINE).address(0), "block")
+        with machine.when(size > _STACK_BYTES):
+            block.set(machine.call("malloc", "int64", size + CACHE_LINE))
+        with machine.when(~block.value.equals(0)):
+            yield ((block.value + (CACHE_LINE - 1)) & -CACHE_LINE).held("aligned")
+            with machine.when(size > _STACK_BYTES):
+                machine.run(machine.call("free", "void", block.value))
 
     def scratch(self, row: Value) -> AbstractContextManager[Value]:
         return self.allocated(self.machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES))
