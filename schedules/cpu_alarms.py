@@ -3,9 +3,11 @@
 from collections import Counter
 from functools import lru_cache
 
-from scanfold.dsl.ir import Const, Fold, Node, State, is_map, walk
+from scanfold.dsl.ir import Const, Fold, Map, Node, State, is_map, substitute, walk
+from scanfold.dsl.reference import Reference
+from scanfold.schedules.cpu_tiling import Tiling
 from scanfold.schedules.launches import Launch
-from scanfold.schedules.stages import Reduce, Scan, Stage
+from scanfold.schedules.stages import Reduce, Scan, Stage, Write
 
 
 @lru_cache(maxsize=1024)
@@ -37,3 +39,21 @@ def _replaces_its_start(launch: Launch, fold: Fold) -> bool:
     """Such a scan cannot be run twice, as a row's checks would need."""
     finishes = any(state in launch.nodes for state in fold.states("final"))
     return finishes and not all(isinstance(node, Const) for node in fold.initial)
+
+
+def lone_stage(tiling: Tiling) -> Stage | None:
+    """The packed stage that is all the work of a block with no alarm. The other stages then only serve its checks."""
+    launch, nests = tiling.launch, tiling.pipeline.nests
+    busy = [n for n in nests if not isinstance(n, Stage) or any(isinstance(job, Write) for job in n.jobs)]
+    if len(busy) != 1 or not isinstance(stage := busy[0], Stage) or tiling.pack(stage) == 1 or stage.sources:
+        return None
+    watched = {fold for alarm in alarms(launch, stage) for fold in alarm}
+    scans = {job.fold for job in stage.jobs if isinstance(job, Scan)}
+    if set(launch.folds) != watched | scans or not all(isinstance(n, Const) for f in launch.folds for n in f.initial):
+        return None
+    if launch.redo is None:
+        return stage
+    starts = {state: start for fold in watched for state, start in zip(fold.states("final"), fold.initial, strict=True)}
+    (at_rest,) = substitute([launch.redo.condition], {**starts})
+    known = all(isinstance(node, Const | Map) for node in walk([at_rest]))
+    return stage if known and not Reference({}, {})(at_rest, ()) else None

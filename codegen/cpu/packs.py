@@ -27,17 +27,22 @@ _PERMUTED = 16  # The lanes of `Machine.permute`.
 def in_packs(nests: Nests, stage: Stage) -> None:
     """Whole packs run first. Slower code does the last rows, and all again if the checks have found something."""
     machine, pack = nests.arithmetic.builder, nests.tiling.pack(stage)
-    rows, watch = nests.extent[nests.tiling.schedule.rows or ""], _Watch(nests, stage)
-    whole = (rows & -pack).held("whole")
-    with machine.loop(whole // pack, "pack") as number:
-        _Pack(nests, stage, watch, (number * pack).held(), None, machine.const(False, "bool")).run()
+    rows = nests.extent[nests.tiling.schedule.rows or ""]
+    whole, watch = (rows & -pack).held("whole"), whole_packs(nests, stage)
     first = machine.variable(machine.select(watch.has_found(), 0, whole), "first")
     with machine.repeat_while(first.value < rows):
         _Pack(nests, stage, watch, first.get(), (rows - first.value).held("rest"), (first.value < whole).held()).run()
         first.set(first.value + pack)
 
 
-class _Watch:
+def whole_packs(nests: Nests, stage: Stage) -> Watch:
+    machine, pack, watch = nests.arithmetic.builder, nests.tiling.pack(stage), Watch(nests, stage)
+    with machine.loop(nests.extent[nests.tiling.schedule.rows or ""] // pack, "pack") as number:
+        _Pack(nests, stage, watch, (number * pack).held(), None, machine.const(False, "bool")).run()
+    return watch
+
+
+class Watch:
     """The states of a stage's checks, merged over all the rows of a block, which is far cheaper than by rows."""
 
     def __init__(self, nests: Nests, stage: Stage) -> None:
@@ -83,7 +88,7 @@ class _Pack(Line):
     """
 
     def __init__(
-        self, nests: Nests, stage: Stage, watch: _Watch, first: Value, present: Value | None, repeated: Value
+        self, nests: Nests, stage: Stage, watch: Watch, first: Value, present: Value | None, repeated: Value
     ) -> None:
         tiling = nests.tiling
         self.axis, self.sweep, self.rows = tiling.schedule.rows or "", tiling.launch.sweep, tiling.pack(stage)
@@ -212,7 +217,8 @@ class _Pack(Line):
                 start[field] = self._kept(buffer, point, frozenset(buffer.axes))
         state = {field: value.spread(self.total) for field, value in elements.items()}
         if not fold.reverse and (len(fold.elements) > 1 or fold.initial != fold.merge.identity):
-            state |= {f: lanes.choose(lambda lane: lane, state[f], begun) for f, begun in merge(start, state).items()}
+            for field, begun in merge(start, state).items():
+                state[field] = lanes.choose(lambda lane: (lane - 1) & self.width, begun, state[field])
         padded = self._padded(job, state, point) if fold.reverse or finishes else state
         local = scan_lanes(lanes, merge, padded, fold.reverse)
         after = merge(start, local) if fold.reverse else {field: local[field] for field in start}

@@ -9,9 +9,11 @@ from scanfold.codegen.cpu.artifacts import Artifact, Frame, Routine
 from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.codegen.cpu.nests import Nests
+from scanfold.codegen.cpu.packs import whole_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
 from scanfold.codegen.cpu.transposes import transpose
+from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
@@ -103,10 +105,17 @@ class _Emitter:
             self._group() if self.launch.group else self._block()
 
     def _block(self) -> None:
-        rows = self._rows(self.fast.schedule.block)
-        self._pipeline(self._nests(self.fast, rows))
-        with self.machine.rarely(self._any_suspect(rows)):
-            self._redo(rows)
+        machine, block, sweep = self.machine, self.fast.schedule.block, self.launch.sweep
+        rows, undone = self._rows(block), machine.variable(machine.const(True, "bool"), "undone")
+        if stage := lone_stage(self.fast):
+            with machine.when(rows.equals(block)):
+                nests = self._nests(self.fast, rows)
+                self.arrays.origin[sweep], nests.extent[sweep] = machine.const(0, "int64"), self.arrays.sizes[sweep]
+                undone.set(whole_packs(nests, stage).has_found())
+        with machine.when(undone.value):
+            self._pipeline(self._nests(self.fast, rows))
+            with machine.rarely(self._any_suspect(rows)):
+                self._redo(rows)
 
     def _overlapped(self, overlap: Overlap) -> Callable[[Value], None]:
         """Like `_in_turn`. A late stage runs by itself where the next block is smaller or absent, or a redo waits."""

@@ -65,6 +65,13 @@ def test_a_special_value_touches_no_bit_of_the_rows_beside_it():
         assert_close(got[spoilt], expected[spoilt])
 
 
+def test_one_row_in_a_block_whose_partial_sums_overflow():
+    x = np.ones((200, 4), np.float32)
+    x[70] = -3e38, 0, 3e38, 3e38
+    compiled = sf.ops.cumsum.compile(x, schedule=sf.CpuSchedule("n", "_0", block=64, tile=4, unroll=4, resident=True))
+    np.testing.assert_array_equal(compiled(x), x.cumsum(-1, float))
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_one_row_in_a_block_whose_products_underflow_and_grow_back(reverse):
     gains, values = np.full((200, 8), 0.5, np.float32), np.zeros((200, 8), np.float32)
