@@ -13,6 +13,7 @@ from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
 _STREAM_AHEAD = 2048  # Bytes.
+_CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the next one.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
             if (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
                 yield _just_ahead(tiling, stage, array)
+            elif tiling.overlap and schedule.tile * dtypes.itemsize(array.dtype) >= _CROWDING:
+                readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
+                yield from (_just_ahead(tiling, reader, array) for reader in readers if reader.lane == launch.sweep)
             elif axis in array.axes:
                 yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))
 

@@ -35,8 +35,9 @@ def in_packs(nests: Nests, stage: Stage) -> None:
         first.set(first.value + pack)
 
 
-def whole_packs(nests: Nests, stage: Stage) -> Watch:
-    machine, pack, watch = nests.arithmetic.builder, nests.tiling.pack(stage), Watch(nests, stage)
+def whole_packs(nests: Nests, stage: Stage, jumpy: bool = False) -> Watch:
+    """A `jumpy` watch heeds only one check of each alarm. It costs less, and finds more than there is."""
+    machine, pack, watch = nests.arithmetic.builder, nests.tiling.pack(stage), Watch(nests, stage, jumpy)
     with machine.loop(nests.extent[nests.tiling.schedule.rows or ""] // pack, "pack") as number:
         _Pack(nests, stage, watch, (number * pack).held(), None, machine.const(False, "bool")).run()
     return watch
@@ -45,12 +46,13 @@ def whole_packs(nests: Nests, stage: Stage) -> Watch:
 class Watch:
     """The states of a stage's checks, merged over all the rows of a block, which is far cheaper than by rows."""
 
-    def __init__(self, nests: Nests, stage: Stage) -> None:
+    def __init__(self, nests: Nests, stage: Stage, jumpy: bool) -> None:
         tiling, self.arithmetic, self.length = nests.tiling, nests.arithmetic, nests.extent[nests.tiling.launch.sweep]
         machine, width = self.arithmetic.builder, tiling.width(stage)
         self.total, self.alarms = width * tiling.pack(stage), alarms(tiling.launch, stage)
         self.lanes = VectorLanes(machine, width, max(min(self.total, 2 * tiling.register_lanes) // width, 1))
         self.folds = {fold for alarm in self.alarms for fold in alarm}
+        self.alarms = tuple(alarm[:1] for alarm in self.alarms) if jumpy else self.alarms
         self.states = {
             job.fold: {
                 field: machine.variable(value.spread(self.lanes.total), "watch")

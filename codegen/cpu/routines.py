@@ -37,6 +37,7 @@ class _Emitter:
         self.fast = Tiling(step.launch, step.schedule, solution.target)
         self.careful = self.fast.careful() if step.launch.redo else None
         self.base = self.machine.words.load(Frame.SCRATCH)
+        self.calm = self.machine.variable(self.machine.const(True, "bool"), "calm")  # No block has raised an alarm.
         self.scratches: dict[Tiling, Scratch] = {}
         self.checkpoints: dict[Buffer, int] = {}
         self.fixed_bytes = self.tile_bytes = 0
@@ -108,10 +109,11 @@ class _Emitter:
         machine, block, sweep = self.machine, self.fast.schedule.block, self.launch.sweep
         rows, undone = self._rows(block), machine.variable(machine.const(True, "bool"), "undone")
         if stage := lone_stage(self.fast):
-            with machine.when(rows.equals(block)):
+            with machine.when(rows.equals(block) & self.calm.value):
                 nests = self._nests(self.fast, rows)
                 self.arrays.origin[sweep], nests.extent[sweep] = machine.const(0, "int64"), self.arrays.sizes[sweep]
-                undone.set(whole_packs(nests, stage).has_found())
+                undone.set(whole_packs(nests, stage, jumpy=True).has_found())
+                self.calm.set(~undone.value)
         with machine.when(undone.value):
             self._pipeline(self._nests(self.fast, rows))
             with machine.rarely(self._any_suspect(rows)):
