@@ -200,7 +200,7 @@ def main(wanted: list[str]) -> None:
             out = written(x, u)
             np.testing.assert_allclose(derived(x, u), out, rtol=0, atol=1e-3 * np.abs(out).max())
             runs = {"derived": derived, "written": written}
-            times = interleaved({label: partial(kernel, x, u, out=out) for label, kernel in runs.items()})
+            times = interleaved({label: partial(kernel, x, u, out=out) for label, kernel in runs.items()}, 2, rounds=25)
             figures = f"{times['derived'] * 1e3:.2f} | {times['written'] * 1e3:.2f}"
             ratio = times["derived"] / times["written"]
             print(f"| {name} | {shape[0]:,} x {shape[1]:,} | {figures} | {ratio:.2f} |", flush=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Input, Map, const, plain_merge
+from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
@@ -210,7 +210,7 @@ class Tiling:
         return not (self.overlap and stage is self.overlap.late) and stage not in self.direct.values()
 
     def _has_a_forward_loop(self, stage: Stage) -> bool:
-        return not (stage.reverse or self.aligns(stage) or self.only_counts(stage))
+        return not (stage.reverse or self.aligns(stage) or self.aligned_input(stage) or self.only_counts(stage))
 
     def only_counts(self, stage: Stage) -> bool:
         """A sum of ones needs no loop."""
@@ -222,8 +222,17 @@ class Tiling:
     def aligns(self, stage: Stage) -> Array | None:
         """The array to whose alignment a long stage that only writes may shift its vectors."""
         arrays = [job.store.array for job in stage.jobs if isinstance(job, Write)]
-        along = stage.lane == stage.serial == self.launch.sweep and self.schedule.tile >= _LONG_TILE
-        return arrays[0] if along and len(arrays) == len(stage.jobs) > 0 and arrays[0].unit == stage.lane else None
+        return arrays[0] if len(arrays) == len(stage.jobs) > 0 and self._is_long(stage, arrays[0]) else None
+
+    def aligned_input(self, stage: Stage) -> Array | None:
+        """Likewise for a stage that only finds an input's quick maximum or minimum, in whatever order."""
+        match stage.jobs:
+            case [Reduce(Fold(merge, self.launch.sweep, (Input(array, None),)))] if not stage.sources:
+                return array if is_map(merge.results[0], "fmax", "fmin") and self._is_long(stage, array) else None
+        return None
+
+    def _is_long(self, stage: Stage, array: Array) -> bool:
+        return stage.lane == stage.serial == self.launch.sweep == array.unit and self.schedule.tile >= _LONG_TILE
 
     def outer(self, stage: Stage) -> list[str]:
         """The loops around a stage's lanes and its serial axis."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -51,6 +52,8 @@ class Line:
             span, write = self._write_ends(nests.extent[serial])
             with self.machine.loop(span // self.width) as number:
                 write(number * self.width)
+        elif array := nests.tiling.aligned_input(stage):
+            self._read_aligned(array, serial)
         elif self.along:
             nests.vectors(stage, point, self._with_late_stage(serial), between)
         else:
@@ -66,14 +69,28 @@ class Line:
                 for field, buffer in job.carry.items():
                     self.scratch.store(buffer, point, self.registers[id(job)][field].value)
 
+    def _head(self, array: Array, boundary: int, width: int, extent: Value) -> Value:
+        """How many elements, fewer than `width`, come before the array's next boundary of that many bytes."""
+        size = dtypes.itemsize(array.dtype)
+        gap = -self.nests.arrays.address(array, self.point) & min(boundary, width * size) - 1
+        return (gap // size).min(extent).held("head")
+
+    def _read_aligned(self, array: Array, lane: str) -> None:
+        nests, narrow = self.nests, self.nests.tiling.last_width(self.stage)
+        head = self._head(array, CACHE_LINE, narrow, nests.extent[lane])
+        with self.machine.when(head > 0):
+            self._step(Point(self.point.at, lane, narrow, head))
+        rest = replace(nests, extent={**nests.extent, lane: (nests.extent[lane] - head).held()})
+        rest.vectors(self.stage, self.point, lambda point: self._step(point.moved(lane, point.at[lane] + head)))
+        for job in self.running:  # Which of two zeros wins must not depend on the address.
+            self._assign(job, {field: value + 0.0 for field, value in self._state(job).items()})
+
     def _write_ends(self, extent: Value) -> tuple[Value, Callable[[Value], None]]:
         """Writes the ragged ends of the line. Gives the length between them, and what writes a vector of that."""
         machine, tiling, lane = self.machine, self.nests.tiling, self.nests.tiling.launch.sweep
         array = tiling.aligns(self.stage)
         assert array is not None
-        size = dtypes.itemsize(array.dtype)
-        boundary = min(STREAM_BYTES if tiling.streams(array) else CACHE_LINE, self.width * size)
-        head = ((-self.nests.arrays.address(array, self.point) & boundary - 1) // size).min(extent).held("head")
+        head = self._head(array, STREAM_BYTES if tiling.streams(array) else CACHE_LINE, self.width, extent)
         span = ((extent - head) & -self.width).held("span")
 
         def write(position: Value, count: Value | None = None) -> None:

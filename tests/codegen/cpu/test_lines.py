@@ -7,6 +7,7 @@ from support.backends import assert_close, normal
 
 import scanfold as sf
 from scanfold.ops.cumulative import add
+from scanfold.ops.softmaxes import online
 from scanfold.schedules.cpu_tiling import Tiling
 
 OUTSIDE = {"softmax": special.softmax, "log_softmax": special.log_softmax}
@@ -29,6 +30,22 @@ def test_every_alignment_and_count_of_rows(name, block, streaming):
         assert_close(compiled(x, out=out), OUTSIDE[name](x.astype(float), -1))
         out[...] = 7
         assert (memory == 7).all()
+
+
+def test_a_maximum_is_found_at_either_end_whatever_the_address():
+    @sf.kernel("r n -> r, r")
+    def state(x):
+        return online.reduce((x, 1), over="n")
+
+    memory, results = np.empty(4 * 1001 + 16, np.float32), set()
+    for shift in range(16):
+        x = memory[shift : shift + 4 * 1001].reshape(4, 1001)
+        memory[...], x[...] = 99, -1
+        x[0, 0], x[1, -1], x[2, 7], x[3, 3], x[3, 20] = 5, 6, 7, 0.0, -0.0
+        top, total = state(x)
+        assert top.tolist() == [5, 6, 7, 0]
+        results.add(top.tobytes() + total.tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("name", OUTSIDE)
