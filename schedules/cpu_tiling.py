@@ -18,6 +18,7 @@ _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
 _LONG_TILE = 1024
+_HOST_OPERATIONS = 8
 _LEAST_SIDE = 4
 _SHORT_TILE = 64
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
@@ -170,7 +171,7 @@ class Tiling:
         ):
             return None
         alike = (s for s in stages if (s.domain, s.lane, s.serial) == (late.domain, late.lane, late.serial))
-        host = max((stage for stage in alike if self._has_a_forward_loop(stage)), key=operations, default=None)
+        host = max((stage for stage in alike if self._can_host(stage)), key=operations, default=None)
         if host is None:
             return None
         # What the host keeps is read just before it is overwritten, and what a later stage keeps is still there.
@@ -209,8 +210,9 @@ class Tiling:
     def runs_alone(self, stage: Stage) -> bool:
         return not (self.overlap and stage is self.overlap.late) and stage not in self.direct.values()
 
-    def _has_a_forward_loop(self, stage: Stage) -> bool:
-        return not (stage.reverse or self.aligns(stage) or self.aligned_input(stage) or self.only_counts(stage))
+    def _can_host(self, stage: Stage) -> bool:
+        """It needs the plain forward loop, and arithmetic to hide stores behind."""
+        return operations(stage) >= _HOST_OPERATIONS and not (stage.reverse or self.aligns(stage))
 
     def only_counts(self, stage: Stage) -> bool:
         """A sum of ones needs no loop."""
