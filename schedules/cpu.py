@@ -179,11 +179,11 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
 
 
 def _derivation_pays(launch: Launch) -> bool:
-    """A row on chip is read once either way, but derived sums may need no division or logarithm an element."""
+    """A row on chip is read once either way, but derived sums get the quick maximum, and may need no division."""
     if len(passes(launch)) < 3:
         return False
     plain, derived = (rewrites.leader_first(form) for form in (launch, one_pass(launch)))
-    return _operations(derived) < _operations(plain)
+    return _operations(derived) <= _operations(plain)
 
 
 def _operations(launch: Launch) -> int:
