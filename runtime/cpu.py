@@ -64,7 +64,7 @@ class CpuExecutable:
         sizes, offsets = solution.all_sizes(sizes), solution.workspace_offsets(sizes)
         values = {("size", axis, ""): size for axis, size in sizes.items()}
         values |= {("stride", name, axis): stride for name in strides for axis, stride in strides[name].items()}
-        values["streams", "", ""] = not cpu_costs.fit_after_all(solution.program.arrays, sizes)
+        values["streams", "", ""] = cpu_costs.streamed_eighths(solution.program.arrays, sizes)
         for array, offset in zip(solution.workspaces, offsets, strict=False):
             dense = zip(array.axes, dense_strides([sizes[axis] for axis in array.axes]), strict=True)
             values |= {("offset", array.name, ""): offset} | {("stride", array.name, a): stride for a, stride in dense}

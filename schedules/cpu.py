@@ -21,7 +21,8 @@ from scanfold.schedules.targets import Target
 
 __all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
 _UNROLLS = (1, 2, 4, 8)
-_RESIDENT_TILES = (4, 8, 16, 32, 64, 256, 1024, 4096, 16384, 65536, 262144)  # Few, so that many lengths share code.
+_RESIDENT_TILES = (4, 8, 16, 32, *(4**power for power in range(3, 11)))  # Few, so that many lengths share code.
+_MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 16)), (math.inf, (1, 4, 16)))  # By tile.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _STREAMING_BYTES = 1 << 22
@@ -60,8 +61,9 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
             for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):
                 blocks = (1, 4, 16) if launch.inner else next(found for most, found in _BLOCKS if tile <= most)
                 for block in sorted({min(block, count) for block in blocks}):
+                    fits = block == 1 or tile * block <= _MOST_POSITIONS
                     lanes = [tile * block if resident and not launch.inner and not launch.group else tile]
-                    if width <= max(register, *lanes, *(size for _, size in launch.inner)) and tile * block <= 1 << 18:
+                    if width <= max(register, *lanes, *(size for _, size in launch.inner)) and fits:
                         yield CpuSchedule(launch.sweep, rows, block, tile, unroll, resident)
             for axis, size in launch.inner:
                 if width <= max(register, size):
@@ -72,7 +74,7 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                 wide = (256, 1024, 4096) if contiguous else (2 * width,)
                 for block in sorted({min(block, count) for block in (width, *wide)}):
                     for tile, resident in tiles((4, 16, 64) if contiguous else (32, 64, 128, 256)):
-                        if tile * block <= 1 << 18:
+                        if tile * block <= _MOST_POSITIONS:
                             yield CpuSchedule(rows, rows, block, tile, unroll, resident)
 
 
@@ -82,7 +84,7 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
     several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
     for schedule in [schedule for schedule in found if not schedule.resident]:
         few = rows < 4 * cpu_costs.CORES * schedule.block
-        if several and schedule.lanes == launch.sweep and (few or launch.inner or length > _RESIDENT_TILES[-1]):
+        if several and schedule.lanes == launch.sweep and (few or launch.inner or length > _MOST_POSITIONS):
             found.append(replace(schedule, split=schedule.tile, resident=True))
         elif few and length >= 64 * schedule.tile:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))

@@ -24,6 +24,7 @@ CORES = os.cpu_count() or 1
 THREAD_SECONDS = 3e-6  # The least work that is worth handing to a thread that is awake.
 _HERTZ = 3.5e9
 _CACHE_BYTES = (36 << 10, 520 << 10, 32 << 20, math.inf)  # What each level can give a kernel, and memory.
+_ROOM = 0.65  # The share of the last cache that arrays can count on.
 _LAUNCH_CYCLES = 1000
 _BYTES_A_CYCLE = (64.0, 25.0, 15.0, 12.0)
 _BUFFER_CYCLES = (0.0, 0.04, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
@@ -40,11 +41,15 @@ def bytes_of(array: Array, sizes: Sizes) -> int:
     return volume(array.axes, sizes) * dtypes.itemsize(array.dtype)
 
 
-def fit_after_all(arrays: Sequence[Array], sizes: Sizes) -> bool:
-    """Whether arrays fit well in the last cache, though at the rounded sizes that a schedule is for they fill it."""
-    rounded = {axis: bucket(size) for axis, size in sizes.items()}
+def streamed_eighths(arrays: Sequence[Array], sizes: Sizes) -> int:
+    """How much of its results a streaming schedule writes past the cache.
+
+    Where the rounded sizes that it is for fill the last cache, that is as much as the real ones have no room for.
+    """
+    rounded, cache = {axis: bucket(size) for axis, size in sizes.items()}, _CACHE_BYTES[_MEMORY - 1]
     exact, assumed = (sum(bytes_of(array, known) for array in arrays) for known in (sizes, rounded))
-    return exact < 0.75 * _CACHE_BYTES[_MEMORY - 1] and assumed >= _CACHE_BYTES[_MEMORY - 1]
+    results = sum(bytes_of(array, sizes) for array in arrays if array.role == "result")
+    return min(max(math.ceil(8 * (exact - _ROOM * cache) / (results or 1)), 0), 8) if assumed >= cache else 8
 
 
 def _held(data: Buffer | Array, extents: Sizes) -> int:
@@ -211,7 +216,12 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     # Where there are several stages, what is fetched ahead must stay in cache until its turn.
     tile = {array: _held(array, extents) for array in (*launch.reads, *launch.writes)}
     staged, along = len(tiling.pipeline.nests) > 3, schedule.lanes == launch.sweep
-    if staged and along and _level(sum(tile[array] for array in launch.reads) + sum(tile.values()) + on_chip):
+    if (
+        staged
+        and along
+        and not tiling.pivots
+        and _level(sum(tile[array] for array in launch.reads) + sum(tile.values()) + on_chip)
+    ):
         compute += 0.008 * tiles * sum(tile.values())
     traffic = moved = 0.0
     seen: set[Array] = set()
@@ -222,7 +232,9 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         compute += tiles * (8 + sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body))
         read, written = _touched(item)
         block = {array: _held(array, whole) for array in read | written}
-        floods = staged and not tiling.overlap and _level(2 * sum(tile[array] for array in read)) > 1
+        if tiling.pivots and tiling.pivots.summing in item.body:  # It finds the lead's strip in the first cache.
+            block = {array: size for array, size in block.items() if array not in seen}
+        floods = staged and not (tiling.overlap or tiling.pivots) and _level(2 * sum(tile[array] for array in read)) > 1
         for array, size in block.items():
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
@@ -260,7 +272,8 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     for tiling in tilings:
         compute, traffic, size = _unit_cost(tiling, sizes)
         units, each = unit_count(tiling, sizes), _blocks_a_unit(tiling, sizes) * _seconds(compute, traffic)
-        together = (math.ceil(units / CORES) + 1 / 16) * each + THREAD_SECONDS
+        uneven = 1 / 4 if units > CORES else 1 / 16  # The real count may be anywhere down to half of this one.
+        together = (math.ceil(units / CORES) + uneven) * each + THREAD_SECONDS
         seconds += min(units * each, together) + _LAUNCH_CYCLES / _HERTZ
         blocks = units * _blocks_a_unit(tiling, sizes)
         computing, waiting, moved = computing + blocks * compute, waiting + blocks * traffic, moved + blocks * size

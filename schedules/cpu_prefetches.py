@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
+from scanfold.schedules.cpu_pivots import STRIP
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
@@ -46,11 +47,14 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         distance = schedule.block if axis == schedule.rows else distance
     for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
         if stage := _walker(tiling, stages, array):
+            readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
-            if (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
+            if tiling.pivots and stage is tiling.pivots.summing:
+                yield Prefetch(stage, array, launch.sweep, 2 * STRIP, _lines(tiling, stage, array))
+                yield from (_just_ahead(tiling, s, array) for s in readers if s not in (stage, tiling.pivots.lead))
+            elif (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
                 yield _just_ahead(tiling, stage, array)
             elif tiling.overlap and schedule.tile * dtypes.itemsize(array.dtype) >= _CROWDING:
-                readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
                 yield from (_just_ahead(tiling, reader, array) for reader in readers if reader.lane == launch.sweep)
             elif axis in array.axes:
                 yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))

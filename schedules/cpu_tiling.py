@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.cpu_pivots import STRIP, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
@@ -18,6 +19,7 @@ _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
 _LONG_TILE = 1024
+_CROWDED_TILE = 16384
 _HOST_OPERATIONS = 8
 _LEAST_SIDE = 4
 _SHORT_TILE = 64
@@ -129,12 +131,25 @@ class Tiling:
         for found in self.partials.values():
             multiples[found.axis] = max(multiples[found.axis], found.side)
         rounded = {axis: -(-extent // multiples[axis]) * multiples[axis] for axis, extent in self.extents.items()}
+        if self.pivots:
+            rounded["strips"] = self.schedule.tile // STRIP
+            rounded["scales"] = (rounded["strips"] + 1) * self.width(self.pivots.summing)
         return rounded | {found.lane: found.side for found in self.partials.values()}
 
     @cached_property
     def buffers(self) -> list[Buffer]:
         partials = (fields for found in self.partials.values() for _, fields in found.buffers)
-        return [*self.pipeline.buffers, *(buffer for fields in partials for buffer in fields.values())]
+        by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
+        return [*self.pipeline.buffers, *(buffer for fields in partials for buffer in fields.values()), *by_strip]
+
+    @cached_property
+    def pivots(self) -> Pivots | None:
+        """Rows in half precision are bound by arithmetic, to which scales would add."""
+        launch, long = self.launch, self.schedule.resident and self.schedule.tile >= _CROWDED_TILE
+        if not long or launch.inner or launch.group or launch.split:
+            return None
+        found = running_pivots(self.pipeline, launch.sweep)
+        return None if found and found.weights and any(a.dtype in dtypes.HALVES for a in launch.reads) else found
 
     @cached_property
     def partials(self) -> dict[Stage, Partials]:
@@ -208,11 +223,13 @@ class Tiling:
         return lanes, min(max(lanes // 2, _LEAST_SIDE), lanes, self.schedule.tile)
 
     def runs_alone(self, stage: Stage) -> bool:
-        return not (self.overlap and stage is self.overlap.late) and stage not in self.direct.values()
+        guests = self.overlap and self.overlap.late, self.pivots and self.pivots.lead
+        return stage not in (*guests, *self.direct.values())
 
     def _can_host(self, stage: Stage) -> bool:
         """It needs the plain forward loop, and arithmetic to hide stores behind."""
-        return operations(stage) >= _HOST_OPERATIONS and not (stage.reverse or self.aligns(stage))
+        leads = self.pivots and stage is self.pivots.lead
+        return operations(stage) >= _HOST_OPERATIONS and not (stage.reverse or self.aligns(stage) or leads)
 
     def only_counts(self, stage: Stage) -> bool:
         """A sum of ones needs no loop."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cpu.machine import STREAM_BYTES, VectorLanes
+from scanfold.codegen.cpu.pivots import in_strips, scales_at
 from scanfold.codegen.cpu.places import Point
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import reduce_lanes, scan_lanes, shift_lanes
@@ -54,6 +55,8 @@ class Line:
                 write(number * self.width)
         elif array := nests.tiling.aligned_input(stage):
             self._read_aligned(array, serial)
+        elif (pivots := nests.tiling.pivots) and stage is pivots.summing:
+            in_strips(nests, pivots, point, partial(self._strip, self._with_late_stage(serial), serial, sums))
         elif self.along:
             nests.vectors(stage, point, self._with_late_stage(serial), between)
         else:
@@ -68,6 +71,10 @@ class Line:
             if isinstance(job, Scan) and (not self._is_whole() or self._is_read(job, "final")):
                 for field, buffer in job.carry.items():
                     self.scratch.store(buffer, point, self.registers[id(job)][field].value)
+
+    def _strip(self, step: Callable[[Point], None], lane: str, sums: list[Reduce], part: Nests, start: Value) -> None:
+        part.vectors(self.stage, self.point, lambda point: step(point.moved(lane, (point.at[lane] + start).held())))
+        self._flush(sums)
 
     def _head(self, array: Array, boundary: int, width: int, extent: Value) -> Value:
         """How many elements, fewer than `width`, come before the array's next boundary of that many bytes."""
@@ -206,7 +213,8 @@ class Line:
         self.scratch.store(buffer, point, value)
 
     def _kept(self, buffer: Buffer, point: Point, axes: frozenset[str]) -> Value:
-        return self.scratch.load(buffer, point, axes)
+        value, pivots = self.scratch.load(buffer, point, axes), self.nests.tiling.pivots
+        return value * scales_at(self.nests, pivots, point) if pivots and buffer is pivots.weights else value
 
     def _leaf(self, point: Point, node: Node) -> Value | None:
         arrays = self.nests.arrays

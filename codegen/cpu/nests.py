@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.functions import CpuArithmetic
@@ -71,11 +71,14 @@ class Nests:
         with self.loops([axis for axis in outer if axis not in inside]) as at:
             if stage.lane is None or stage.lane == stage.serial:
                 with self.loops(inside) as rest:
-                    Line(self, stage, Point(at | rest)).run()
+                    self.line(stage, Point(at | rest))
             else:
-                self.vectors(stage, Point(at), lambda point: Line(self, stage, point).run())
+                self.vectors(stage, Point(at), partial(self.line, stage))
             if partials:
                 self._collapse(partials, at)
+
+    def line(self, stage: Stage, point: Point) -> None:
+        Line(self, stage, point).run()
 
     def _collapse(self, partials: Partials, at: dict[str, Value]) -> None:
         machine, axis, side = self.arithmetic.builder, partials.axis, partials.side

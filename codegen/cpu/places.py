@@ -51,7 +51,7 @@ class Arrays:
         for axis in (launch.sweep, *launch.parallel, *asked):
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
-        self._streams = self._parameter("streams", "") > 0
+        self._streamed_eighths = self._parameter("streams", "")
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}
@@ -100,10 +100,13 @@ class Arrays:
         return self._memories[array].address(self._offset(array, None, point))
 
     def can_stream(self, array: Array, address: Value) -> Value:
-        """A line that both kinds of store write is slow, so rows with ragged ends must be long."""
+        """A line that both kinds of store write is slow, so rows with ragged ends must be long, as are the runs that
+        take turns where only a share is streamed.
+        """
         row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
         whole_lines = (row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW)
-        return (address & STREAM_BYTES - 1).equals(0) & (whole_lines & self._streams)
+        share = self.machine.select(whole_lines, self._streamed_eighths * _LONG_ROW, 0)
+        return (address & STREAM_BYTES - 1).equals(0) & ((address & 7 * _LONG_ROW) < share)
 
     def load(self, array: Array, part: Part, point: Point) -> Value:
         if array.role == "scalar":

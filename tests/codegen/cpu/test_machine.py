@@ -5,6 +5,7 @@ import pytest
 
 import scanfold as sf
 from scanfold.schedules import targets
+from scanfold.schedules.cpu_costs import streamed_eighths
 
 SPECIAL = np.array([np.inf, -np.inf, np.nan, 0.0, -0.0, 1e30, 1.5] * 5, np.float32)
 
@@ -70,6 +71,13 @@ def test_results_that_bypass_the_cache_are_right_at_any_alignment():
     compiled = sf.ops.cumsum.compile(x, schedule=sf.CpuSchedule("n", unroll=2, streaming=True))
     assert "nontemporal" in compiled.source
     np.testing.assert_allclose(compiled(x), x.cumsum(-1, np.float64), rtol=1e-6)
+
+
+def test_results_that_partly_fit_the_cache_are_written_whole():
+    x = np.random.default_rng(0).integers(9, size=(25, 128_000)).astype(np.float32)
+    compiled = sf.ops.cumsum.compile(x, schedule=sf.CpuSchedule("n", unroll=2, streaming=True))
+    assert 0 < streamed_eighths(compiled.solution.program.arrays, {"_0": 25, "n": 128_000}) < 8
+    np.testing.assert_array_equal(compiled(x, out=np.zeros_like(x)), x.cumsum(-1))
 
 
 @pytest.mark.parametrize(("arch", "lanes"), [("x86-64-v4", 16), ("x86-64-v3", 8), ("x86-64", 4), ("aarch64", 4)])
