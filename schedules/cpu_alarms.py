@@ -42,10 +42,12 @@ def _replaces_its_start(launch: Launch, fold: Fold) -> bool:
 
 
 def lone_stage(tiling: Tiling) -> Stage | None:
-    """The packed stage that is all the work of a block with no alarm. The other stages then only serve its checks."""
+    """The stage that is all the work of a block of whole rows with no alarm, but for scalars that it reads."""
     launch, nests = tiling.launch, tiling.pipeline.nests
     busy = [n for n in nests if not isinstance(n, Stage) or any(isinstance(job, Write) for job in n.jobs)]
-    if len(busy) != 1 or not isinstance(stage := busy[0], Stage) or tiling.pack(stage) == 1 or stage.sources:
+    if len(busy) != 1 or not isinstance(stage := busy[0], Stage) or not tiling.has_whole_rows(stage):
+        return None
+    if any(stage.domain & node.axes or isinstance(node, State) for node in stage.sources):
         return None
     watched = {fold for alarm in alarms(launch, stage) for fold in alarm}
     scans = {job.fold for job in stage.jobs if isinstance(job, Scan)}

@@ -13,6 +13,7 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map, Merge, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_alarms import alarms
+from scanfold.schedules.cpu_joins import Join, join
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.plan import bucket
@@ -33,6 +34,7 @@ _ISSUE = 3.0  # Vector instructions a cycle.
 _LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it.
 _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a stage's work.
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
+_JOINING = 4  # Masks and the carry, for each register of joined rows.
 _MISS_BYTES = 3.5 * CACHE_LINE  # What starting a new run of memory costs.
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
@@ -131,13 +133,15 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     return steps * step + lines * around + drain
 
 
-def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
+def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes, joined: Join | None = None) -> float:
     """For a stage whose vectors hold several rows. `work` is for each register, and `once` for the whole vector."""
-    width, rows, lanes = tiling.width(stage), tiling.pack(stage), tiling.register_lanes
+    lanes = tiling.register_lanes
+    width, rows = (lanes, joined.runs) if joined else (tiling.width(stage), tiling.pack(stage))
     arrays = [node.array for node in stage.nodes if isinstance(node, Input) and node.axes]
     stalls = sum(not tiling.target.masks_loads_of(dtypes.itemsize(array.dtype)) for array in arrays)
     arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
     access = (2 if width < lanes else 0.6) + (0 if tiling.target.masks_are_free else 4.5)
+    access, stalls = (0.6, 0) if joined else (access, stalls)
     work = operations(stage) + 0.7 * len(stage.sources) + sum(_lane_by_lane(stage, a) * lanes + access for a in arrays)
     work += 12 * stalls * max(lanes / width, 1)
     checks = {fold for alarm in alarms(tiling.launch, stage) for fold in alarm}
@@ -154,7 +158,10 @@ def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
             once += 0 if check else 3 * math.log2(min(width, lanes)) * (cost + 2 * len(job.carry))
     registers = max(1.0, width * rows / lanes)
     step = work * (registers + 0.4) + once + 3 * max(0.0, live * registers - tiling.target.vector_registers)
-    return math.ceil(extents[tiling.schedule.rows or ""] / rows) * step / _ISSUE + 10
+    steps = math.ceil(extents[tiling.schedule.rows or ""] / rows)
+    if joined:  # The real length is somewhere in the upper half of this one, and nothing is padded.
+        return steps * 0.75 * extents[tiling.launch.sweep] / lanes * (step + _JOINING * rows) / _ISSUE + 60
+    return steps * step / _ISSUE + 10
 
 
 def _nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
@@ -194,7 +201,8 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     run = dtypes.itemsize(array.dtype) * extents.get(unit, 1)
     in_runs = extents.get(unit) != sizes.get(unit) and (unit != tiling.launch.sweep or tiling.schedule.block > 1)
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
-        cycles = (1 if run >= 4 * CACHE_LINE else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
+        whole_lines = run >= 4 * CACHE_LINE or join(tiling)
+        cycles = (1 if whole_lines else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
         if tiling.overlap and run >= 256 * CACHE_LINE and 2 * bytes_of(array, sizes) >= _CACHE_BYTES[level]:
             cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
@@ -229,7 +237,10 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         if not isinstance(item, Sweep):
             compute += _nest_cycles(tiling, item, extents, sizes)
             continue
-        compute += tiles * (8 + sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body))
+        cycles = sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body)
+        if joined := join(tiling):  # Some lengths and layouts are not joined.
+            cycles = 0.4 * cycles + 0.6 * _pack_cycles(tiling, joined.stage, extents, joined)
+        compute += tiles * (8 + cycles)
         read, written = _touched(item)
         block = {array: _held(array, whole) for array in read | written}
         if tiling.pivots and tiling.pivots.summing in item.body:  # It finds the lead's strip in the first cache.

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
 from scanfold.schedules.cpu_pivots import STRIP
-from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
+from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
 _STREAM_AHEAD = 2048  # Bytes.
@@ -19,13 +19,12 @@ _CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the 
 
 @dataclass(frozen=True)
 class Prefetch:
-    """At each step of `stage`, asks for `lines` cache lines of an array, `distance` positions ahead along `axis`."""
+    """At each step of `stage`, asks for a vector of an array, `distance` positions ahead along `axis`."""
 
     stage: Stage
     array: Array
     axis: str
     distance: int
-    lines: int
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
@@ -50,14 +49,14 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
             if tiling.pivots and stage is tiling.pivots.summing:
-                yield Prefetch(stage, array, launch.sweep, 2 * STRIP, _lines(tiling, stage, array))
+                yield Prefetch(stage, array, launch.sweep, 2 * STRIP)
                 yield from (_just_ahead(tiling, s, array) for s in readers if s not in (stage, tiling.pivots.lead))
             elif (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
                 yield _just_ahead(tiling, stage, array)
             elif tiling.overlap and schedule.tile * dtypes.itemsize(array.dtype) >= _CROWDING:
                 yield from (_just_ahead(tiling, reader, array) for reader in readers if reader.lane == launch.sweep)
             elif axis in array.axes:
-                yield Prefetch(stage, array, axis, distance, _lines(tiling, stage, array))
+                yield Prefetch(stage, array, axis, distance)
 
 
 def _results(tiling: Tiling, stages: Sequence[Stage]) -> Iterator[Prefetch]:
@@ -68,7 +67,7 @@ def _results(tiling: Tiling, stages: Sequence[Stage]) -> Iterator[Prefetch]:
             if (stage := _walker(tiling, stages[first : at + 1], array)) is writer:
                 yield _just_ahead(tiling, writer, array)
             elif stage:
-                yield Prefetch(stage, array, tiling.launch.sweep, 0, _lines(tiling, stage, array))
+                yield Prefetch(stage, array, tiling.launch.sweep, 0)
 
 
 def _walker(tiling: Tiling, stages: Sequence[Stage], array: Array) -> Stage | None:
@@ -84,8 +83,4 @@ def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
     distance = (
         _STREAM_AHEAD // dtypes.itemsize(array.dtype) if stage.lane == sweep else max(tiling.strip(stage) or 2, 2)
     )
-    return Prefetch(stage, array, sweep, -distance if stage.reverse else distance, _lines(tiling, stage, array))
-
-
-def _lines(tiling: Tiling, stage: Stage, array: Array) -> int:
-    return -(-tiling.width(stage) * dtypes.itemsize(array.dtype) // CACHE_LINE)
+    return Prefetch(stage, array, sweep, -distance if stage.reverse else distance)

@@ -95,18 +95,24 @@ class Tiling:
         return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, self._rows_a_vector > 1)
 
     @cached_property
+    def _plain_rows(self) -> bool:
+        launch, along = self.launch, self.schedule.lanes == self.launch.sweep
+        return along and self.schedule.resident and not (launch.inner or launch.group or launch.split)
+
+    @cached_property
     def _rows_a_vector(self) -> int:
-        launch, schedule = self.launch, self.schedule
-        plain = (
-            schedule.lanes == launch.sweep and schedule.resident and not (launch.inner or launch.group or launch.split)
-        )
+        schedule = self.schedule
         fitting = self.register_lanes * schedule.unroll // schedule.tile
-        return min(max(fitting, 1), schedule.block) if plain and schedule.tile >= _LEAST_SIDE else 1
+        return min(max(fitting, 1), schedule.block) if self._plain_rows and schedule.tile >= _LEAST_SIDE else 1
+
+    def has_whole_rows(self, stage: Stage) -> bool:
+        """Whether a stage goes along each row of the block from end to end, and has no other axis."""
+        along = stage.lane == stage.serial == self.launch.sweep
+        return self._plain_rows and along and self.schedule.rows in stage.domain
 
     def pack(self, stage: Stage) -> int:
         """How many rows each vector of a stage holds."""
-        along = stage.lane == stage.serial == self.launch.sweep
-        return self._rows_a_vector if along and self.schedule.rows in stage.domain else 1
+        return self._rows_a_vector if self.has_whole_rows(stage) else 1
 
     def careful(self) -> "Tiling":
         """How a row is redone: by itself, with no vectors."""

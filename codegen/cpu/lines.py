@@ -206,8 +206,8 @@ class Line:
             if nests.tiling.streams(wanted.array):
                 needed = ~nests.arrays.can_stream(wanted.array, address)
             with machine.unless_known(needed):
-                for line in range(-(-wanted.lines * point.width // self.width)):
-                    machine.prefetch(address + CACHE_LINE * line)
+                for line in range(0, point.width * dtypes.itemsize(wanted.array.dtype), CACHE_LINE):
+                    machine.prefetch(address + line)
 
     def _keep(self, buffer: Buffer, point: Point, value: Value) -> None:
         self.scratch.store(buffer, point, value)

@@ -31,25 +31,39 @@ def in_packs(nests: Nests, stage: Stage) -> None:
     whole, watch = (rows & -pack).held("whole"), whole_packs(nests, stage)
     first = machine.variable(machine.select(watch.has_found(), 0, whole), "first")
     with machine.repeat_while(first.value < rows):
-        _Pack(nests, stage, watch, first.get(), (rows - first.value).held("rest"), (first.value < whole).held()).run()
+        present, repeated = (rows - first.value).held("rest"), (first.value < whole).held()
+        Pack(nests, stage, watch, _row(nests, stage, first.get()), pack, present=present, repeated=repeated).run()
         first.set(first.value + pack)
 
 
 def whole_packs(nests: Nests, stage: Stage, jumpy: bool = False) -> Watch:
     """A `jumpy` watch heeds only one check of each alarm. It costs less, and finds more than there is."""
-    machine, pack, watch = nests.arithmetic.builder, nests.tiling.pack(stage), Watch(nests, stage, jumpy)
-    with machine.loop(nests.extent[nests.tiling.schedule.rows or ""] // pack, "pack") as number:
-        _Pack(nests, stage, watch, (number * pack).held(), None, machine.const(False, "bool")).run()
+    machine, tiling, pack = nests.arithmetic.builder, nests.tiling, nests.tiling.pack(stage)
+    watch = Watch(
+        nests, stage, VectorLanes(machine, tiling.width(stage), pack), nests.extent[tiling.launch.sweep], jumpy
+    )
+    with machine.loop(nests.extent[tiling.schedule.rows or ""] // pack, "pack") as number:
+        Pack(nests, stage, watch, _row(nests, stage, (number * pack).held()), pack).run()
     return watch
+
+
+def needs_start(fold: Fold) -> bool:
+    """Even an identity counts where fields meet: an infinite gain times 0 is NaN."""
+    return len(fold.elements) > 1 or fold.initial != fold.merge.identity
+
+
+def _row(nests: Nests, stage: Stage, number: Value) -> Point:
+    tiling, sweep = nests.tiling, nests.tiling.launch.sweep
+    return Point({tiling.schedule.rows or "": number}, sweep, tiling.width(stage), nests.extent[sweep])
 
 
 class Watch:
     """The states of a stage's checks, merged over all the rows of a block, which is far cheaper than by rows."""
 
-    def __init__(self, nests: Nests, stage: Stage, jumpy: bool) -> None:
-        tiling, self.arithmetic, self.length = nests.tiling, nests.arithmetic, nests.extent[nests.tiling.launch.sweep]
-        machine, width = self.arithmetic.builder, tiling.width(stage)
-        self.total, self.alarms = width * tiling.pack(stage), alarms(tiling.launch, stage)
+    def __init__(self, nests: Nests, stage: Stage, lanes: VectorLanes, length: Value, jumpy: bool = False) -> None:
+        tiling, self.arithmetic, self.length = nests.tiling, nests.arithmetic, length
+        machine, width = self.arithmetic.builder, lanes.width
+        self.total, self.alarms = lanes.total, alarms(tiling.launch, stage)
         self.lanes = VectorLanes(machine, width, max(min(self.total, 2 * tiling.register_lanes) // width, 1))
         self.folds = {fold for alarm in self.alarms for fold in alarm}
         self.alarms = tuple(alarm[:1] for alarm in self.alarms) if jumpy else self.alarms
@@ -83,24 +97,31 @@ class Watch:
         return self.arithmetic.builder.any(reduce(operator.or_, moved))
 
 
-class _Pack(Line):
-    """One step does the rows from `first` on, of which `present` exist, or all with None.
+class Pack(Line):
+    """One step does `rows` that are `gap` apart, from that of `point` on. Of them `present` exist, or all with None.
 
     If they are `repeated`, only the checks are new.
     """
 
     def __init__(
-        self, nests: Nests, stage: Stage, watch: Watch, first: Value, present: Value | None, repeated: Value
+        self,
+        nests: Nests,
+        stage: Stage,
+        watch: Watch,
+        point: Point,
+        rows: int,
+        gap: int = 1,
+        present: Value | None = None,
+        repeated: Value | bool = False,
     ) -> None:
-        tiling = nests.tiling
-        self.axis, self.sweep, self.rows = tiling.schedule.rows or "", tiling.launch.sweep, tiling.pack(stage)
-        point = Point({self.axis: first}, self.sweep, tiling.width(stage), nests.extent[self.sweep])
         super().__init__(nests, stage, point)
-        self.watch, self.present, self.repeated, self.total = watch, present, repeated, self.rows * self.width
+        self.axis, self.sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
+        self.rows, self.width, self.total = rows, point.width, rows * point.width
+        self.watch, self.present, self.repeated = watch, present, self.machine.operand(repeated, "bool")
         self.whole = Point(point.at, self.sweep, self.total)
         self.across = Point(point.at, self.axis, self.rows)  # Where a buffer has one value for each row.
-        rows = (row if present is None else (present - 1).min(row) for row in range(self.rows))
-        self.points = [point.moved(self.axis, (first + row).held()) for row in rows]
+        offsets = (row * gap if present is None else (present - 1).min(row) for row in range(rows))
+        self.points = [point.moved(self.axis, (point.at[self.axis] + offset).held()) for offset in offsets]
 
     def run(self) -> None:
         self._step(self.point)
@@ -159,9 +180,8 @@ class _Pack(Line):
         return self.machine.has_tables and array.dtype in ("float32", *dtypes.HALVES) and self.total >= _PERMUTED
 
     def _is_dense(self, array: Array) -> Value:
-        arrays, length = self.nests.arrays, self.nests.extent[self.sweep]
-        adjacent = arrays.stride(array, self.axis).equals(arrays.stride(array, self.sweep) * length)
-        return adjacent if self._can_pad(array) else adjacent & length.equals(self.width)
+        adjacent = self.nests.arrays.is_dense(array, self.axis, self.sweep)
+        return adjacent if self._can_pad(array) else adjacent & self.nests.extent[self.sweep].equals(self.width)
 
     def _registers(self) -> list[Point]:
         """The dense rows of each register."""
@@ -218,7 +238,7 @@ class _Pack(Line):
             else:
                 start[field] = self._kept(buffer, point, frozenset(buffer.axes))
         state = {field: value.spread(self.total) for field, value in elements.items()}
-        if not fold.reverse and (len(fold.elements) > 1 or fold.initial != fold.merge.identity):
+        if not fold.reverse and needs_start(fold):
             for field, begun in merge(start, state).items():
                 state[field] = lanes.choose(lambda lane: (lane - 1) & self.width, begun, state[field])
         padded = self._padded(job, state, point) if fold.reverse or finishes else state

@@ -52,6 +52,7 @@ class Arrays:
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
         self._streamed_eighths = self._parameter("streams", "")
+        self._has_ends = True
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}
@@ -84,11 +85,17 @@ class Arrays:
         moved.origin = origin
         return moved
 
+    def joined(self) -> "Arrays":
+        """The same arrays, for code that writes each row straight after the last."""
+        dense = copy.copy(self)
+        dense._has_ends = False
+        return dense
+
+    def is_dense(self, array: Array, rows: str, sweep: str) -> Value:
+        return self._strides[array, rows].equals(self._strides[array, sweep] * self.sizes[sweep])
+
     def position(self, axis: str, point: Point) -> Value:
         return self.machine.operand(self.origin.get(axis, 0)) + point.at.get(axis, 0)
-
-    def stride(self, array: Array, axis: str) -> Value:
-        return self._strides[array, axis]
 
     def _offset(self, array: Array, part: Part, point: Point) -> Value:
         offset = self.machine.const(part == "imag", "int64")
@@ -104,7 +111,7 @@ class Arrays:
         take turns where only a share is streamed.
         """
         row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
-        whole_lines = (row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW)
+        whole_lines = (row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW) | (not self._has_ends)
         share = self.machine.select(whole_lines, self._streamed_eighths * _LONG_ROW, 0)
         return (address & STREAM_BYTES - 1).equals(0) & ((address & 7 * _LONG_ROW) < share)
 

@@ -7,6 +7,7 @@ from typing import Any
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.artifacts import Artifact, Frame, Routine
 from scanfold.codegen.cpu.functions import CpuArithmetic
+from scanfold.codegen.cpu.joins import can_join, joined_rows
 from scanfold.codegen.cpu.machine import Machine, assemble
 from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.packs import whole_packs
@@ -14,6 +15,7 @@ from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
 from scanfold.codegen.cpu.transposes import transpose
 from scanfold.schedules.cpu_alarms import lone_stage
+from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
 from scanfold.schedules.stages import Buffer, Stage, Sweep, Transpose
 from scanfold.schedules.steps import Solution, Step
@@ -106,18 +108,32 @@ class _Emitter:
             self._group() if self.launch.group else self._block()
 
     def _block(self) -> None:
-        machine, block, sweep = self.machine, self.fast.schedule.block, self.launch.sweep
-        rows, undone = self._rows(block), machine.variable(machine.const(True, "bool"), "undone")
+        rows = self._rows(self.fast.schedule.block)
         if stage := lone_stage(self.fast):
-            with machine.when(rows.equals(block) & self.calm.value):
-                nests = self._nests(self.fast, rows)
-                self.arrays.origin[sweep], nests.extent[sweep] = machine.const(0, "int64"), self.arrays.sizes[sweep]
-                undone.set(whole_packs(nests, stage, jumpy=True).has_found())
-                self.calm.set(~undone.value)
-        with machine.when(undone.value):
+            done = self._alone(stage, rows)
+            self._move(self.arrays.origin[self.fast.schedule.rows or ""], done)
+            rows = (rows - done).held("rows")
+        with self.machine.unless_known(rows > 0):
             self._pipeline(self._nests(self.fast, rows))
-            with machine.rarely(self._any_suspect(rows)):
+            with self.machine.rarely(self._any_suspect(rows)):
                 self._redo(rows)
+
+    def _alone(self, stage: Stage, rows: Value) -> Value:
+        """Tries a block with no checks by row. Gives how many of its rows are done."""
+        machine, sweep, nests = self.machine, self.launch.sweep, self._nests(self.fast, rows)
+        done, order = machine.variable(machine.const(0, "int64"), "done"), self.fast.pipeline.nests
+        self.arrays.origin[sweep], nests.extent[sweep] = machine.const(0, "int64"), self.arrays.sizes[sweep]
+        for scalars in (nest for nest in order[: order.index(stage)] if isinstance(nest, Stage) and not nest.domain):
+            nests.stage(scalars)
+        joins = machine.const(False, "bool")
+        if found := join(self.fast):
+            with machine.when(joins := can_join(nests, found)):
+                done.set(joined_rows(nests, found))
+        if self.fast.pack(stage) > 1:
+            with machine.when(~joins & rows.equals(self.fast.schedule.block) & self.calm.value):
+                self.calm.set(~whole_packs(nests, stage, jumpy=True).has_found())
+                done.set(machine.select(self.calm.value, rows, 0))
+        return done.get()
 
     def _overlapped(self, overlap: Overlap) -> Callable[[Value], None]:
         """Like `_in_turn`. A late stage runs by itself where the next block is smaller or absent, or a redo waits."""

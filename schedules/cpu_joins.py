@@ -1,0 +1,38 @@
+"""When short rows that follow each other in memory are scanned as one long row."""
+
+from dataclasses import dataclass
+
+from scanfold.dsl.ir import Array, Index, Input
+from scanfold.schedules.cpu_alarms import lone_stage
+from scanfold.schedules.cpu_tiling import Tiling
+from scanfold.schedules.stages import Scan, Stage, Write
+
+_LONGEST_TILE = 256  # The carry is no wider than the elements.
+_LONGEST_IN_CACHE = 176
+
+
+@dataclass(frozen=True)
+class Join:
+    """`runs` of rows go through `stage` side by side, if each of `arrays` is dense and no row is over `longest`."""
+
+    stage: Stage
+    runs: int
+    arrays: tuple[Array, ...]
+    longest: int
+
+
+def join(tiling: Tiling) -> Join | None:
+    schedule, sweep = tiling.schedule, tiling.launch.sweep
+    fitting = schedule.block // tiling.register_lanes
+    if fitting < 2 or schedule.tile > _LONGEST_TILE or (stage := lone_stage(tiling)) is None:
+        return None
+    arrays = [node.array for node in stage.nodes if isinstance(node, Input) and stage.domain & node.axes]
+    arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
+    counts = any(isinstance(node, Index) and node.axis in stage.domain for node in stage.nodes)
+    if counts or not all(array.unit == sweep and schedule.rows in array.axes for array in arrays):
+        return None
+    longest = schedule.tile if schedule.streaming else min(schedule.tile, _LONGEST_IN_CACHE)
+    if tiling.pack(stage) > 1 and not schedule.streaming:  # Packs that are nearly full need fewer instructions.
+        longest = (3 * longest - 1) // 4 if tiling.target.masks_are_free else longest - 1
+    fields = sum(len(job.elements) for job in stage.jobs if isinstance(job, Scan))
+    return Join(stage, min(4 if fields < 2 else 2, fitting), tuple(dict.fromkeys(arrays)), longest)
