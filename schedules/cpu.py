@@ -21,9 +21,9 @@ from scanfold.schedules.targets import Target
 
 __all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
 _UNROLLS = (1, 2, 4, 8)
-_RESIDENT_TILES = (4, 8, 16, 32, *(4**power for power in range(3, 11)))  # Few, so that many lengths share code.
+_RESIDENT_TILES = (4, 8, 16, 32, 64, 256, 512, *(4**k for k in range(5, 11)))  # Few, so that many lengths share code.
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
-_BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 16)), (math.inf, (1, 4, 16)))  # By tile.
+_BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _STREAMING_BYTES = 1 << 22
 

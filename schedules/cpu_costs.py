@@ -203,7 +203,7 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
         whole_lines = run >= 4 * CACHE_LINE or join(tiling)
         cycles = (1 if whole_lines else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
-        if tiling.overlap and run >= 256 * CACHE_LINE and 2 * bytes_of(array, sizes) >= _CACHE_BYTES[level]:
+        if tiling.overlap and whole_lines and 2 * bytes_of(array, sizes) >= _CACHE_BYTES[level]:
             cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
         cycles *= 2.2 if in_runs and run <= 16 * CACHE_LINE and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1

@@ -186,7 +186,7 @@ class Tiling:
         launch, nests = self.launch, self.pipeline.nests
         stages = [nest for nest in nests if isinstance(nest, Stage) and launch.sweep in nest.domain]
         if (
-            not (self.schedule.resident and stages and self.aligns(late := stages.pop()))
+            not (self.schedule.resident and stages and self._can_wait(late := stages.pop()))
             or launch.split
             or launch.group
         ):
@@ -232,6 +232,11 @@ class Tiling:
         guests = self.overlap and self.overlap.late, self.pivots and self.pivots.lead
         return stage not in (*guests, *self.direct.values())
 
+    def _can_wait(self, stage: Stage) -> bool:
+        writes = all(isinstance(job, Write) and job.store.array.unit == stage.lane for job in stage.jobs)
+        short = writes and self.has_whole_rows(stage) and self.pack(stage) == 1 and self.schedule.tile >= _SHORT_TILE
+        return short or self.aligns(stage) is not None
+
     def _can_host(self, stage: Stage) -> bool:
         """It needs the plain forward loop, and arithmetic to hide stores behind."""
         leads = self.pivots and stage is self.pivots.lead
@@ -247,7 +252,8 @@ class Tiling:
     def aligns(self, stage: Stage) -> Array | None:
         """The array to whose alignment a long stage that only writes may shift its vectors."""
         arrays = [job.store.array for job in stage.jobs if isinstance(job, Write)]
-        return arrays[0] if len(arrays) == len(stage.jobs) > 0 and self._is_long(stage, arrays[0]) else None
+        writes = len(arrays) == len(stage.jobs) > 0 and self.schedule.tile > _LONG_TILE
+        return arrays[0] if writes and self._is_long(stage, arrays[0]) else None
 
     def aligned_input(self, stage: Stage) -> Array | None:
         """Likewise for a stage that only finds an input's quick maximum or minimum, in whatever order."""

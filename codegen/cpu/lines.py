@@ -116,15 +116,23 @@ class Line:
         self.nests.behind, rows = None, tiling.schedule.rows or ""
         present = behind.extent[rows] > self.point.at.get(rows, 0)
         late = Line(behind, tiling.overlap.late, self.point)
+
+        def in_step(point: Point) -> None:
+            with self.machine.when(present):
+                late._step(point)
+            self._step(point)
+
+        if not tiling.aligns(late.stage):
+            return in_step
         span, write = late._write_ends(self.machine.select(present, self.nests.extent[lane], 0).held())
 
-        def step(point: Point) -> None:
+        def shifted(point: Point) -> None:
             if point.count is None and point.width == self.width:
                 with self.machine.when(point.at[lane] < span):
                     write(point.at[lane])
             self._step(point)
 
-        return step
+        return shifted
 
     def _is_whole(self) -> bool:
         """Whether no other tile or strip goes on from where this line ends."""

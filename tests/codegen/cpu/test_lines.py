@@ -13,8 +13,8 @@ from scanfold.schedules.cpu_tiling import Tiling
 OUTSIDE = {"softmax": special.softmax, "log_softmax": special.log_softmax}
 
 
-def overlapped(name, x, **knobs):
-    schedule = sf.CpuSchedule("n", "_0", tile=16384, unroll=4, resident=True, **knobs)
+def overlapped(name, x, tile=16384, **knobs):
+    schedule = sf.CpuSchedule("n", "_0", tile=tile, unroll=4, resident=True, **knobs)
     compiled = getattr(sf.ops, name).compile(x, schedule=schedule)
     (step,) = compiled.solution.steps
     assert Tiling(step.launch, step.schedule, compiled.target).overlap
@@ -29,6 +29,18 @@ def test_every_alignment_and_count_of_rows(name, block, streaming):
         out = memory[shift : shift + x.size].reshape(x.shape)
         assert_close(compiled(x, out=out), OUTSIDE[name](x.astype(float), -1))
         out[...] = 7
+        assert (memory == 7).all()
+
+
+@pytest.mark.parametrize(("name", "tile", "streaming"), [("softmax", 256, True), ("log_softmax", 64, False)])
+def test_short_rows_are_written_in_step_with_the_next_block(name, tile, streaming):
+    compiled = overlapped(name, normal(99, tile), tile, block=4, streaming=streaming)
+    for length in range(2, tile + 1):
+        x = normal(length % 23 + 2, length)
+        x[-2] = np.finfo(np.float32).min  # It is redone.
+        memory = np.full((len(x) + 1, length + length % 2), 7, np.float32)
+        assert_close(compiled(x, out=memory[:-1, :length]), OUTSIDE[name](x.astype(float), -1))
+        memory[:-1, :length] = 7
         assert (memory == 7).all()
 
 
