@@ -58,13 +58,20 @@ def _run(release_gil: bool) -> Any:
 
 
 @cache
-def _copy() -> Any:
-    return native()["copy"]
+def _routine(name: str) -> Any:
+    return native()[name]
 
 
 def copy_job(array: int, offset: int, size: int) -> Job:
     """Copies `size` bytes from that place in the workspace to the array with that number."""
-    return Job(_copy(), -(-size // COPY_UNIT), size / _COPIED_A_SECOND, 0, [array, offset, size])
+    return Job(_routine("copy"), -(-size // COPY_UNIT), size / _COPIED_A_SECOND, 0, [array, offset, size])
+
+
+def chain_job(links: Sequence[Job], parts: int, backward: bool) -> Job:
+    """Takes each unit through three jobs at once. A row has that many `parts`, each a unit."""
+    seconds, scratch = sum(job.seconds for job in links), max(job.scratch_bytes for job in links)
+    parameters = [parts, backward, *(word for job in links for word in job.words)]
+    return Job(_routine("chain"), links[0].units, seconds, scratch, parameters)
 
 
 def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:

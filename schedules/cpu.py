@@ -10,6 +10,7 @@ from scanfold.dsl.errors import ArgumentError
 from scanfold.dsl.ir import Input, Map, rewrite
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
+from scanfold.schedules.cpu_chains import chained
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
@@ -25,6 +26,7 @@ _RESIDENT_TILES = (4, 8, 16, 32, 64, 256, 512, *(4**k for k in range(5, 11)))  #
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
+_LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _STREAMING_BYTES = 1 << 22
 
 
@@ -146,7 +148,9 @@ def _schedule_of(part: Launch, whole: Launch, sizes: Sizes, schedule: CpuSchedul
     if part.sweep == whole.sweep:
         return replace(schedule, split=0)
     across = schedule.lanes != whole.sweep
-    return CpuSchedule(schedule.lanes if across else part.sweep, schedule.rows, schedule.block if across else 1, 64)
+    return CpuSchedule(
+        schedule.lanes if across else part.sweep, schedule.rows, schedule.block if across or part.linked else 1, 64
+    )
 
 
 def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Target) -> tuple[Launch, ...]:
@@ -158,7 +162,14 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
     lanes = min(lanes, schedule.tile)
-    return _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30)
+    launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30)
+    part = _positions(launch, replace(schedule, tile=schedule.split)) if schedule.split else 0
+    return _chained(launches) if schedule.streaming and part >= _LEAST_CHAINED else launches
+
+
+@lru_cache(maxsize=256)
+def _chained(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
+    return tuple(chained(launches))
 
 
 @lru_cache(maxsize=256)

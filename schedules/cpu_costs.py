@@ -115,6 +115,8 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             work, across = work + cost + 1.2, across + 2 * sideways
         elif isinstance(job, Scan) and along:
             levels = math.log2(min(width, tiling.register_lanes)) + math.log2(registers) / 2
+            if job.fold not in tiling.launch.scans:  # Each level of its tree has half the lanes of the last.
+                levels = (1.5 * (registers - 1) + math.log2(min(width, tiling.register_lanes))) / registers
             work += levels * (_merge_cost(merge, tuple(job.elements)) + len(job.elements)) + cost
             work += _SCAN_CARRY / registers
             live += len(job.elements)
@@ -232,7 +234,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     ):
         compute += 0.008 * tiles * sum(tile.values())
     traffic = moved = 0.0
-    seen: set[Array] = set()
+    seen = set(launch.reads if launch.linked else ())
     for item in tiling.pipeline.items:
         if not isinstance(item, Sweep):
             compute += _nest_cycles(tiling, item, extents, sizes)

@@ -25,6 +25,7 @@ class Prefetch:
     array: Array
     axis: str
     distance: int
+    by_threads: bool = False  # Whether that counts once for each thread of a chain.
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
@@ -48,7 +49,9 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         if stage := _walker(tiling, stages, array):
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
-            if tiling.pivots and stage is tiling.pivots.summing:
+            if launch.linked and launch.split:
+                yield Prefetch(stage, array, launch.sweep, launch.split.span, True)
+            elif tiling.pivots and stage is tiling.pivots.summing:
                 yield Prefetch(stage, array, launch.sweep, 2 * STRIP)
                 yield from (_just_ahead(tiling, s, array) for s in readers if s not in (stage, tiling.pivots.lead))
             elif (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):

@@ -46,6 +46,8 @@ class Launch:
 
     With `group`, an array that has the axis `group.part` receives the sum of its value over the rows of that part
     of the parallel axis `group.axis`, in a fixed order. One worker owns a part, so no atomics are needed.
+
+    One that is `linked` does each unit of work as soon as the launch before it has done the same unit.
     """
 
     sweep: str
@@ -55,6 +57,7 @@ class Launch:
     split: Split | None = None
     group: Split | None = None
     redo: Redo | None = None
+    linked: bool = False
 
     @cached_property
     def roots(self) -> tuple[Node, ...]:

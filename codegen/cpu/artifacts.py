@@ -40,6 +40,7 @@ class Frame(IntEnum):
     COUNT = 3  # Of the shares.
     OWN = 4  # Which of them this thread starts with.
     SCRATCH = 5
+    AHEAD = 6  # In a chain: how many units on this thread's next is likely to be.
 
 
 class Share(IntEnum):
@@ -47,6 +48,7 @@ class Share(IntEnum):
 
     NEXT = 0
     END = 1
+    TURN = 2  # In the first share of a chain: the unit that may take the link.
     WORDS = 8
 
 

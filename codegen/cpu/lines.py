@@ -12,7 +12,7 @@ from scanfold.codegen.cpu.machine import STREAM_BYTES, VectorLanes
 from scanfold.codegen.cpu.pivots import in_strips, scales_at
 from scanfold.codegen.cpu.places import Point
 from scanfold.codegen.expressions import State as Fields
-from scanfold.codegen.lanes import reduce_lanes, scan_lanes, shift_lanes
+from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_lanes
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
 from scanfold.schedules import algebra
@@ -209,7 +209,8 @@ class Line:
         for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
             if offset * dtypes.itemsize(wanted.array.dtype) % CACHE_LINE:
                 continue
-            ahead = point.moved(wanted.axis, machine.operand(point.at.get(wanted.axis, 0)) + wanted.distance)
+            distance = nests.arrays.threads * wanted.distance if wanted.by_threads else machine.operand(wanted.distance)
+            ahead = point.moved(wanted.axis, distance + point.at.get(wanted.axis, 0))
             address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
             if nests.tiling.streams(wanted.array):
                 needed = ~nests.arrays.can_stream(wanted.array, address)
@@ -290,6 +291,12 @@ class Line:
         fold, lanes = job.fold, self._lanes(point)
         merge = partial(self.arithmetic.merge, fold.merge)
         elements = {field: value.spread(point.width) for field, value in self._padded(job, elements, point).items()}
+        if fold not in self.nests.tiling.launch.scans:
+            for width in reversed([*doublings(point.width)]):
+                picks = (range(side, 2 * width, 2) for side in ((1, 0) if fold.reverse else (0, 1)))
+                elements = merge(*({f: self.machine.shuffle([v], own) for f, v in elements.items()} for own in picks))
+            self._assign(job, merge(self._state(job), elements))
+            return {}
         local = scan_lanes(lanes, merge, elements, fold.reverse)
         carry, last = self._state(job), 0 if fold.reverse else point.width - 1
         self._assign(job, merge(carry, {f: self.machine.shuffle([value], [last]) for f, value in local.items()}))

@@ -53,6 +53,7 @@ class Arrays:
                 self.sizes[axis] = self._parameter("size", axis)
         self._streamed_eighths = self._parameter("streams", "")
         self._has_ends = True
+        self.threads = machine.words.load(Frame.AHEAD) if launch.linked else machine.const(1, "int64")
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}

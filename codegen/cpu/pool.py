@@ -5,7 +5,7 @@ own share of the units, so data stays in one cache from call to call, and then h
 waits for a worker that has not started, and an idle worker sleeps. The lock serves only to sleep and to wake.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -22,7 +22,7 @@ _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
 def build(target: Target) -> bytes:
-    return assemble([_run(target), _serve(target), _copy(target)], target)[0]
+    return assemble([_run(target), _serve(target), _copy(target), _chain(target)], target)[0]
 
 
 def array_word(arguments: Memory, number: Value | int) -> Value:
@@ -56,6 +56,23 @@ class Claims:
         unit = machine.select(at.value < end.value, at.value, -1).held("unit")
         at.set(at.value + 1)
         return unit
+
+
+def _compute(machine: Machine, row: Value, words: Mapping[Frame, Value | int]) -> None:
+    frame, result = machine.stack("int64", len(Frame)), machine.stack("int64", 2)
+    for word, value in {Frame.ROW: row, **words}.items():
+        frame.store(word, machine.operand(value))
+    result.store(0, machine.const(0, "int64", 2))
+    function, count = machine.memory(row, "int64", "row").load(Row.FUNCTION), machine.const(0, "int32")
+    machine.run(machine.call("TVMFFIFunctionCall", "int32", function, frame.address(0), count, result.address(0)))
+
+
+def _compute_range(machine: Machine, row: Value, start: Value | int, end: Value, words: Mapping[Frame, Value]) -> None:
+    """With no other thread."""
+    share = machine.stack("int64", Share.WORDS)
+    for word, value in ((Share.NEXT, start), (Share.END, end), (Share.TURN, 0)):
+        share.store(word, machine.operand(value))
+    _compute(machine, row, {**words, Frame.COUNT: 1, Frame.SHARES: share.address(0), Frame.OWN: 0})
 
 
 class _Thread:
@@ -114,21 +131,11 @@ class _Thread:
     def scratch(self, row: Value) -> AbstractContextManager[Value]:
         return self.allocated(self.machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES))
 
-    def compute(self, row: Value, words: dict[Frame, Value | int]) -> None:
-        machine = self.machine
-        frame, result = machine.stack("int64", len(Frame)), machine.stack("int64", 2)
-        for word, value in {Frame.ROW: row, **words}.items():
-            frame.store(word, machine.operand(value))
-        result.store(0, machine.const(0, "int64", 2))
-        function = machine.memory(row, "int64", "row").load(Row.FUNCTION)
-        count = machine.const(0, "int32")
-        machine.run(machine.call("TVMFFIFunctionCall", "int32", function, frame.address(0), count, result.address(0)))
-
     def take_part(self, own: Value | int, scratch: Value) -> None:
         state = self.state
         job = {Frame.ARGUMENTS: state.load(Pool.ARGUMENTS), Frame.COUNT: state.load(Pool.COUNT)}
         place = {Frame.SHARES: state.address(Pool.SHARES), Frame.OWN: own, Frame.SCRATCH: scratch}
-        self.compute(state.load(Pool.ROW), {**job, **place})
+        _compute(self.machine, state.load(Pool.ROW), {**job, **place})
 
     def lead(self, row: Value, units: Value, count: Value, scratch: Value) -> None:
         """Posts a job for `count` threads, and returns when it is done."""
@@ -136,6 +143,7 @@ class _Thread:
         with machine.loop(count, "share") as number:
             state.store(number * Share.WORDS + (Pool.SHARES + Share.NEXT), units * number // count)
             state.store(number * Share.WORDS + (Pool.SHARES + Share.END), units * (number + 1) // count)
+        state.store(Pool.SHARES + Share.TURN, machine.const(0, "int64"))
         for word, value in ((Pool.ARGUMENTS, machine.arguments), (Pool.ROW, row), (Pool.COUNT, count)):
             state.store(word, value)
         state.add(Pool.OPEN, 1)
@@ -144,13 +152,6 @@ class _Thread:
         self.take_part(0, scratch)
         state.add(Pool.OPEN, -1)
         self.wait(Pool.FINISHED, lambda: state.peek(Pool.ACTIVE) > 0)
-
-    def work_alone(self, row: Value, units: Value, scratch: Value) -> None:
-        share = self.machine.stack("int64", Share.WORDS)
-        share.store(Share.NEXT, self.machine.const(0, "int64"))
-        share.store(Share.END, units)
-        job: dict[Frame, Value | int] = {Frame.ARGUMENTS: self.machine.arguments, Frame.COUNT: 1}
-        self.compute(row, job | {Frame.SHARES: share.address(0), Frame.OWN: 0, Frame.SCRATCH: scratch})
 
     def do(self, row: Value, scratch: Value) -> None:
         """With the workers if that pays, and no other caller has them."""
@@ -167,7 +168,7 @@ class _Thread:
                 state.store(Pool.ENDED, self.now())
             state.add(Pool.CALLERS, -1)
         with machine.when(alone.value):
-            self.work_alone(row, units, scratch)
+            _compute_range(machine, row, 0, units, {Frame.ARGUMENTS: machine.arguments, Frame.SCRATCH: scratch})
 
 
 def _run(target: Target) -> Any:
@@ -211,6 +212,37 @@ def _copy(target: Target) -> Any:
         machine.copy(destination, source, (size - start.value).min(COPY_UNIT))
         start.set(claims.next() * COPY_UNIT)
     return machine.function("copy")
+
+
+def _chain(target: Target) -> Any:
+    """A routine that takes each unit through three others, of which the second takes its units strictly in order.
+
+    Its parameters are the number of parts in a row, whether they go backward, and the three rows. A thread waits only
+    for units that running threads have claimed.
+    """
+    machine = Machine(target)
+    frame = machine.words
+    share, own = (machine.memory(frame.load(word), "int64", "chain") for word in (Frame.SHARES, Frame.ROW))
+    parts, backward = own.load(Row.PARAMETERS), own.load(Row.PARAMETERS + 1) > 0
+    rows = [own.address(Row.PARAMETERS + 2).held("row")]
+    for _ in range(2):
+        rows.append((rows[-1] + 8 * machine.memory(rows[-1], "int64", "row").load(Row.LENGTH)).held("row"))
+    words = {word: frame.load(word) for word in (Frame.ARGUMENTS, Frame.SCRATCH)}
+    words[Frame.AHEAD] = machine.select(backward, -frame.load(Frame.COUNT), frame.load(Frame.COUNT))
+    ticket = machine.variable(share.add(Share.NEXT, 1), "ticket")
+    with machine.repeat_while(ticket.value < own.load(Row.UNITS)):
+        number = ticket.get()
+        unit = machine.select(backward, number + parts - 1 - 2 * (number % parts), number).held("unit")
+        _compute_range(machine, rows[0], unit, unit + 1, words)
+        turn = machine.variable(share.peek(Share.TURN), "turn")
+        with machine.repeat_while(turn.value < number):
+            machine.run(machine.call("sched_yield", "int32"))
+            turn.set(share.peek(Share.TURN))
+        _compute_range(machine, rows[1], unit, unit + 1, words)
+        share.add(Share.TURN, 1)
+        _compute_range(machine, rows[2], unit, unit + 1, words)
+        ticket.set(share.add(Share.NEXT, 1))
+    return machine.function("chain")
 
 
 def _serve(target: Target) -> Any:
