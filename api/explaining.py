@@ -34,17 +34,21 @@ class LaunchSummary:
     reads: list[str]
     writes: list[str]
     redoes: bool
+    linked: bool
 
     @property
     def trips(self) -> int:
         """Its passes over the data in memory."""
-        return 0 if self.sweep == "parts" else min(len(self.passes), 1) if self.keeps_rows else len(self.passes)
+        if self.sweep == "parts" or self.linked:
+            return 0
+        return min(len(self.passes), 1) if self.keeps_rows else len(self.passes)
 
     def lines(self) -> Iterator[str]:
         part = f" in parts of {self.length:,}" * (self.length < self.whole)
         on_chip = f", with {spell_sizes(self.on_chip)} on chip" * bool(self.on_chip)
         verb = "sweeps" if self.passes or not self.redoes else "is idle unless a row is in doubt; then it sweeps"
         yield f"{verb} {spell_sizes({self.sweep: self.whole})}{part} for {_count(self.rows, 'row')}{on_chip}"
+        yield from ["each part straight after the launch before, while it is in cache"] * self.linked
         yield f"schedule: {self.schedule}"
         yield f"reads {', '.join(self.reads) or 'nothing'}; writes {', '.join(self.writes)}"
         if self.keeps_rows and len(self.passes) > 1:
@@ -174,6 +178,7 @@ def _summary(step: Step, sizes: Sizes) -> LaunchSummary:
         _labels(launch.reads),
         _labels(launch.writes),
         launch.redo is not None,
+        launch.linked,
     )
 
 

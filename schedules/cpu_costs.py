@@ -252,7 +252,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
             traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.5 if floods else 1)
-            moved += block[array] if distance is None or (array in seen and not schedule.resident) else 0
+            again = array in seen and not (schedule.resident or launch.linked)
+            moved += size if distance is None or again else 0
         seen |= read
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
