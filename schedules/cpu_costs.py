@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Input, Map, Merge, walk
+from scanfold.dsl.ir import Array, Input, Map, Merge, is_map, walk
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_alarms import alarms
 from scanfold.schedules.cpu_joins import Join, join
@@ -25,7 +25,7 @@ CORES = os.cpu_count() or 1
 THREAD_SECONDS = 3e-6  # The least work that is worth handing to a thread that is awake.
 _HERTZ = 3.5e9
 _CACHE_BYTES = (36 << 10, 520 << 10, 32 << 20, math.inf)  # What each level can give a kernel, and memory.
-_ROOM = 0.65  # The share of the last cache that arrays can count on.
+_ROOM = 0.75  # The share of the last cache that arrays can count on.
 _LAUNCH_CYCLES = 1000
 _BYTES_A_CYCLE = (64.0, 25.0, 15.0, 12.0)
 _BUFFER_CYCLES = (0.0, 0.04, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
@@ -35,7 +35,7 @@ _LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it
 _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a stage's work.
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
 _JOINING = 4  # Masks and the carry, for each register of joined rows.
-_MISS_BYTES = 3.5 * CACHE_LINE  # What starting a new run of memory costs.
+_MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
 
@@ -131,7 +131,7 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     waiting = 1 + min(0.6, arithmetic / 36) / registers
     # The next stage waits for the last results of this one.
     drain = 5 + 2.5 * math.sqrt(arithmetic)
-    step = max(chain, (work * registers * waiting + spilled + _STEP) / _ISSUE) + across
+    step = max(chain, (work * registers * waiting + 1.5 * spilled + _STEP) / _ISSUE) + across
     return steps * step + lines * around + drain
 
 
@@ -142,18 +142,22 @@ def _pack_cycles(tiling: Tiling, stage: Stage, extents: Sizes, joined: Join | No
     arrays = [node.array for node in stage.nodes if isinstance(node, Input) and node.axes]
     stalls = sum(not tiling.target.masks_loads_of(dtypes.itemsize(array.dtype)) for array in arrays)
     arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
-    access = (2 if width < lanes else 0.6) + (0 if tiling.target.masks_are_free else 4.5)
+    access = (3 if width < lanes else 0.6) + (0 if tiling.target.masks_are_free else 4.5)
     access, stalls = (0.6, 0) if joined else (access, stalls)
-    work = operations(stage) + 0.7 * len(stage.sources) + sum(_lane_by_lane(stage, a) * lanes + access for a in arrays)
+    work = operations(stage) + (1.5 if width < lanes else 0.7) * len(stage.sources)
+    work += sum(_lane_by_lane(stage, array) * lanes + access for array in arrays)
     work += 12 * stalls * max(lanes / width, 1)
     checks = {fold for alarm in alarms(tiling.launch, stage) for fold in alarm}
-    once, live = _STEP, 2 + operations(stage) / 16
+    once = _STEP + 2 * max(0, len(arrays) * rows - 8)  # Each row of each array takes a register for its address.
+    live = 2 + operations(stage) / 16
     for job in stage.jobs:
         if isinstance(job, Keep):
             work += _STORE
         elif isinstance(job, Scan):
             work += 1.3 * math.log2(width) * (_merge_cost(job.fold.merge, tuple(job.elements)) + len(job.elements))
             live += 2 * len(job.elements)
+            if any(is_map(node, "where") for node in walk(job.fold.merge.results)):  # Its masks meet the lanes' own.
+                work += 10 * math.log2(width)
         elif isinstance(job, Reduce):
             cost, check = _merge_cost(job.fold.merge, tuple(job.carry)), job.fold in checks
             work += cost + (0 if check else 3 * len(job.carry))
@@ -222,7 +226,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     tiles, whole = math.ceil(length / extents[launch.sweep]), extents | {launch.sweep: length}
     home = _level(sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes)))
     on_chip = sum(_held(buffer, extents) for buffer in tiling.pipeline.buffers)
-    compute = 30 + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
+    compute = (150 if launch.split else 30) + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
     # Where there are several stages, what is fetched ahead must stay in cache until its turn.
     tile = {array: _held(array, extents) for array in (*launch.reads, *launch.writes)}
     staged, along = len(tiling.pipeline.nests) > 3, schedule.lanes == launch.sweep
@@ -241,7 +245,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             continue
         cycles = sum(_nest_cycles(tiling, nest, extents, sizes) for nest in item.body)
         if joined := join(tiling):  # Some lengths and layouts are not joined.
-            cycles = 0.4 * cycles + 0.6 * _pack_cycles(tiling, joined.stage, extents, joined)
+            cycles = (cycles + _pack_cycles(tiling, joined.stage, extents, joined)) / 2
         compute += tiles * (8 + cycles)
         read, written = _touched(item)
         block = {array: _held(array, whole) for array in read | written}

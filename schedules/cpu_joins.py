@@ -13,7 +13,10 @@ _LONGEST_IN_CACHE = 176
 
 @dataclass(frozen=True)
 class Join:
-    """`runs` of rows go through `stage` side by side, if each of `arrays` is dense and no row is over `longest`."""
+    """`runs` of rows go through `stage` side by side, if each of `arrays` is dense and no row is over `longest`.
+
+    Longer rows are joined only so that all their results can be written past the cache.
+    """
 
     stage: Stage
     runs: int
@@ -31,8 +34,8 @@ def join(tiling: Tiling) -> Join | None:
     counts = any(isinstance(node, Index) and node.axis in stage.domain for node in stage.nodes)
     if counts or not all(array.unit == sweep and schedule.rows in array.axes for array in arrays):
         return None
-    longest = schedule.tile if schedule.streaming else min(schedule.tile, _LONGEST_IN_CACHE)
-    if tiling.pack(stage) > 1 and not schedule.streaming:  # Packs that are nearly full need fewer instructions.
+    longest = min(schedule.tile, _LONGEST_IN_CACHE)
+    if tiling.pack(stage) > 1:  # Packs that are nearly full need fewer instructions.
         longest = (3 * longest - 1) // 4 if tiling.target.masks_are_free else longest - 1
     fields = sum(len(job.elements) for job in stage.jobs if isinstance(job, Scan))
     return Join(stage, min(4 if fields < 2 else 2, fitting), tuple(dict.fromkeys(arrays)), longest)

@@ -45,6 +45,7 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
     if schedule.resident:
         axis, distance = (launch.sweep, launch.split.span) if launch.split else (tiling.units or [("", 0)])[-1]
         distance = schedule.block if axis == schedule.rows else distance
+        distance += distance // 2  # The end of the next block must have time to arrive too.
     for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
         if stage := _walker(tiling, stages, array):
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))

@@ -25,8 +25,9 @@ _NEVER = 1 << 30
 def can_join(nests: Nests, join: Join) -> Value:
     """Rows of whole vectors gain nothing, and their runs would meet in the same sets of the cache."""
     axis, sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
+    pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & nests.tiling.schedule.streaming)
     dense = (nests.arrays.is_dense(array, axis, sweep) for array in join.arrays)
-    return reduce(operator.and_, dense, (nests.extent[sweep] <= join.longest) & (nests.extent[sweep] % 64 > 0)).held()
+    return reduce(operator.and_, dense, pays & (nests.extent[sweep] % 64 > 0)).held()
 
 
 def joined_rows(nests: Nests, join: Join) -> Value:

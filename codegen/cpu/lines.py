@@ -212,7 +212,7 @@ class Line:
             distance = nests.arrays.threads * wanted.distance if wanted.by_threads else machine.operand(wanted.distance)
             ahead = point.moved(wanted.axis, distance + point.at.get(wanted.axis, 0))
             address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
-            if nests.tiling.streams(wanted.array):
+            if nests.tiling.streams(wanted.array) and point.count is None:
                 needed = ~nests.arrays.can_stream(wanted.array, address)
             with machine.unless_known(needed):
                 for line in range(0, point.width * dtypes.itemsize(wanted.array.dtype), CACHE_LINE):

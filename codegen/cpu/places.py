@@ -52,7 +52,7 @@ class Arrays:
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
         self._streamed_eighths = self._parameter("streams", "")
-        self._has_ends = True
+        self.streams_all, self._has_ends = self._streamed_eighths.equals(8), True
         self.threads = machine.words.load(Frame.AHEAD) if launch.linked else machine.const(1, "int64")
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
