@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from scanfold.dsl.ir import Index, Input, Node, Size, State, Store, substitute, where
+from scanfold.schedules import algebra, rewrites
 from scanfold.schedules.launches import Launch, Split, workspace_array
 
 
@@ -25,7 +26,8 @@ def chained(launches: Sequence[Launch]) -> list[Launch]:
 
 
 def _link(merging: Launch) -> Launch:
-    """Its folds go on from the state that the last part left in the workspace."""
+    """Its folds go on from the state that the last part left in the workspace, in float64 where it would drift."""
+    merging = rewrites.widen_where(merging, lambda fold: bool(algebra.accumulating(fold.merge)))
     split = Split(merging.sweep, 1, f"link.{merging.sweep}")
     given: dict[Node, Node] = {}
     stores = []

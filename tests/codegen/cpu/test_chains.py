@@ -16,6 +16,11 @@ def resumed(a, b, start, reverse):
     return h, last
 
 
+@sf.kernel("r t -> r t")
+def sums(x):
+    return add.scan(x, over="t")
+
+
 def chained(kernel, *data, links=2, lanes="t", block=1, split=PART, **constants):
     schedule = sf.CpuSchedule(lanes, "r", block, tile=64, unroll=2, split=split, streaming=True)
     compiled = kernel.compile(*data, **constants, schedule=schedule)
@@ -63,11 +68,13 @@ def test_a_scan_that_all_rows_share(reverse):
     np.testing.assert_array_equal(chained(both, x, shared)(x, shared)[:, order], expected)
 
 
-def test_a_row_that_overflows_between_parts_is_redone():
-    @sf.kernel("r t -> r t")
-    def sums(x):
-        return add.scan(x, over="t")
+def test_a_sum_over_many_parts_does_not_drift():
+    x = np.full((1, 500 * PART), 0.1, np.float32)
+    x[0, 0] = 3e7
+    np.testing.assert_allclose(chained(sums, x)(x), x.cumsum(-1, float), rtol=2e-7)
 
+
+def test_a_row_that_overflows_between_parts_is_redone():
     x = signs(3, 4 * PART)
     x[1], x[1, PART - 1 : PART + 2] = 0, (-3e38, 3e38, 3e38)
     np.testing.assert_array_equal(chained(sums, x)(x), x.cumsum(-1, float))
