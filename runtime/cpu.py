@@ -64,7 +64,7 @@ class CpuExecutable:
         sizes, offsets = solution.all_sizes(sizes), solution.workspace_offsets(sizes)
         values = {("size", axis, ""): size for axis, size in sizes.items()}
         values |= {("stride", name, axis): stride for name in strides for axis, stride in strides[name].items()}
-        values["streams", "", ""] = cpu_costs.streamed_eighths(solution.program.arrays, sizes)
+        values["eighths", "", ""] = cpu_costs.streamed_eighths(solution.program.arrays, sizes)
         for array, offset in zip(solution.workspaces, offsets, strict=False):
             dense = zip(array.axes, dense_strides([sizes[axis] for axis in array.axes]), strict=True)
             values |= {("offset", array.name, ""): offset} | {("stride", array.name, a): stride for a, stride in dense}
@@ -80,6 +80,7 @@ class CpuExecutable:
             scratch = routine.scratch[0] + routine.scratch[1] * -(-step.launch.length(sizes) // routine.tile)
             parameters = [values[parameter] for parameter in routine.parameters]
             jobs.append(Job(self._functions[number], units, self._seconds(number, sizes), scratch, parameters))
+            # A chain is three steps, of which the last two are linked.
             if step.launch.linked and (link := solution.steps[number - 1].launch).linked:
                 jobs[-3:] = [chain_job(jobs[-3:], sizes[link.sweep], link.folds[0].reverse)]
         return runner(jobs + copies, used)

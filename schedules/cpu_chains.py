@@ -34,11 +34,12 @@ def _link(merging: Launch) -> Launch:
     for number, fold in enumerate(merging.folds):
         axes = (*merging.parallel, *(axis for axis, _ in merging.inner if axis in fold.axes))
         is_first = Index(split.part) >= Size(split.part) - 1 if fold.reverse else Index(split.part) <= 0
-        fields, initial = fold.merge.closure(merging.used_fields(fold), ("left",)), list(fold.initial)
+        fields = fold.merge.closure(merging.used_fields(fold), ("left",))
+        elements, initial = substitute(fold.elements, given), list(substitute(fold.initial, given))
         arrays = {f: workspace_array(f"{split.part}.{number}.{f}", initial[f].dtype, axes) for f in fields}
         for field, array in arrays.items():
             initial[field] = where(is_first, initial[field], Input(array))
-        resumed = given[fold] = replace(fold, initial=tuple(initial))
+        resumed = given[fold] = replace(fold, elements=elements, initial=tuple(initial))
         stores += [Store(array, State(resumed, field, "final")) for field, array in arrays.items()]
     link = merging.with_roots(substitute(merging.roots, given))
     return replace(

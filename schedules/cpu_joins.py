@@ -7,7 +7,7 @@ from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_tiling import Tiling
 from scanfold.schedules.stages import Scan, Stage, Write
 
-_LONGEST_TILE = 256  # The carry is no wider than the elements.
+_LONGEST_TILE = 256  # Longer rows would drift, as the carry is no wider than the elements.
 _LONGEST_IN_CACHE = 176
 
 

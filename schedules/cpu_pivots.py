@@ -12,6 +12,7 @@ from scanfold.schedules.plan import is_sum
 from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Stage
 
 STRIP = 2048  # It stays in the first cache from the maximum to the sums, beside the next one.
+STRIPS, SCALES = "pivots.strips", "pivots.scales"  # The axes of its buffers. No user's axis has a dot.
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def running_pivots(pipeline: Pipeline, sweep: str) -> Pivots | None:
             if not (is_sum(job.fold) and _is_multiple(job.elements[0], weight, top)):
                 return None
             sums.append(job.carry[0])
-    by_strip = (Buffer(top.dtype, (*found[top].axes, axis)) for axis in ("strips", "scales"))
+    by_strip = (Buffer(top.dtype, (*found[top].axes, axis)) for axis in (STRIPS, SCALES))
     return Pivots(lead, summing, found[top], tuple(sums), weights, *by_strip)
 
 

@@ -25,7 +25,7 @@ class Prefetch:
     array: Array
     axis: str
     distance: int
-    by_threads: bool = False  # Whether that counts once for each thread of a chain.
+    in_chain: bool = False  # Whether that is a part, and counts as often as the thread's next part is ahead.
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
@@ -51,7 +51,7 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
             if launch.linked and launch.split:
-                yield Prefetch(stage, array, launch.sweep, launch.split.span, True)
+                yield Prefetch(stage, array, launch.sweep, launch.split.span, in_chain=True)
             elif tiling.pivots and stage is tiling.pivots.summing:
                 yield Prefetch(stage, array, launch.sweep, 2 * STRIP)
                 yield from (_just_ahead(tiling, s, array) for s in readers if s not in (stage, tiling.pivots.lead))

@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
-from scanfold.schedules.cpu_pivots import STRIP, Pivots, running_pivots
+from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
@@ -18,7 +18,9 @@ CACHE_LINE = 64
 _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
 _MOST_PARTIALS = 256
-_LONG_TILE = 1024
+_ALIGNED_READS = 1024  # The least tiles for which aligned vectors pay for a second ragged end.
+_ALIGNED_WRITES = 4096
+_OVERLAPPED_TILE = 64
 _CROWDED_TILE = 16384
 _HOST_OPERATIONS = 8
 _LEAST_SIDE = 4
@@ -138,8 +140,8 @@ class Tiling:
             multiples[found.axis] = max(multiples[found.axis], found.side)
         rounded = {axis: -(-extent // multiples[axis]) * multiples[axis] for axis, extent in self.extents.items()}
         if self.pivots:
-            rounded["strips"] = self.schedule.tile // STRIP
-            rounded["scales"] = (rounded["strips"] + 1) * self.width(self.pivots.summing)
+            rounded[STRIPS] = self.schedule.tile // STRIP
+            rounded[SCALES] = (rounded[STRIPS] + 1) * self.width(self.pivots.summing)
         return rounded | {found.lane: found.side for found in self.partials.values()}
 
     @cached_property
@@ -150,7 +152,7 @@ class Tiling:
 
     @cached_property
     def pivots(self) -> Pivots | None:
-        """Rows in half precision are bound by arithmetic, to which scales would add."""
+        """For long rows, but not where exps of half-precision data are kept: scaling them costs more than it saves."""
         launch, long = self.launch, self.schedule.resident and self.schedule.tile >= _CROWDED_TILE
         if not long or launch.inner or launch.group or launch.split:
             return None
@@ -234,7 +236,9 @@ class Tiling:
 
     def _can_wait(self, stage: Stage) -> bool:
         writes = all(isinstance(job, Write) and job.store.array.unit == stage.lane for job in stage.jobs)
-        short = writes and self.has_whole_rows(stage) and self.pack(stage) == 1 and self.schedule.tile >= _SHORT_TILE
+        short = (
+            writes and self.has_whole_rows(stage) and self.pack(stage) == 1 and self.schedule.tile >= _OVERLAPPED_TILE
+        )
         return short or self.aligns(stage) is not None
 
     def _can_host(self, stage: Stage) -> bool:
@@ -252,18 +256,19 @@ class Tiling:
     def aligns(self, stage: Stage) -> Array | None:
         """The array to whose alignment a long stage that only writes may shift its vectors."""
         arrays = [job.store.array for job in stage.jobs if isinstance(job, Write)]
-        writes = len(arrays) == len(stage.jobs) > 0 and self.schedule.tile > _LONG_TILE
-        return arrays[0] if writes and self._is_long(stage, arrays[0]) else None
+        writes = len(arrays) == len(stage.jobs) > 0 and self.schedule.tile >= _ALIGNED_WRITES
+        return arrays[0] if writes and self._goes_along(stage, arrays[0]) else None
 
     def aligned_input(self, stage: Stage) -> Array | None:
         """Likewise for a stage that only finds an input's quick maximum or minimum, in whatever order."""
         match stage.jobs:
             case [Reduce(Fold(merge, self.launch.sweep, (Input(array, None),)))] if not stage.sources:
-                return array if is_map(merge.results[0], "fmax", "fmin") and self._is_long(stage, array) else None
+                quick = is_map(merge.results[0], "fmax", "fmin") and self.schedule.tile >= _ALIGNED_READS
+                return array if quick and self._goes_along(stage, array) else None
         return None
 
-    def _is_long(self, stage: Stage, array: Array) -> bool:
-        return stage.lane == stage.serial == self.launch.sweep == array.unit and self.schedule.tile >= _LONG_TILE
+    def _goes_along(self, stage: Stage, array: Array) -> bool:
+        return stage.lane == stage.serial == self.launch.sweep == array.unit
 
     def outer(self, stage: Stage) -> list[str]:
         """The loops around a stage's lanes and its serial axis."""
@@ -303,7 +308,8 @@ class Tiling:
         """Whether lanes past the end would matter. In buffers they do not."""
         loads = any(isinstance(node, Input) and stage.lane in node.axes for node in stage.nodes)
         folds = any(isinstance(job, Scan | Reduce) and job.fold.axis == stage.lane for job in stage.jobs)
-        return loads or folds or any(isinstance(job, Write) for job in stage.jobs)
+        hosts = self.overlap is not None and stage is self.overlap.host
+        return loads or folds or hosts or any(isinstance(job, Write) for job in stage.jobs)
 
     def strip(self, stage: Stage) -> int | None:
         """How much of the sweep a stage takes at a time, if less than the tile.

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal
 
-# A run-time value that a routine reads: ("size", axis), ("stride", array, axis), ("offset", array) or ("streams",).
-Parameter = tuple[Literal["size", "stride", "offset", "streams"], str, str]
+# A run-time value that a routine reads: ("size", axis), ("stride", array, axis), ("offset", array) or ("eighths",),
+# which is how much of the results to stream.
+Parameter = tuple[Literal["size", "stride", "offset", "eighths"], str, str]
 COPY_UNIT = 4096  # The bytes in a unit of the pool's own routine `copy`.
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from scanfold.codegen.builder import Value, Variable
+from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.machine import VectorLanes
 from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.packs import Pack, Watch, needs_start
@@ -20,14 +21,14 @@ from scanfold.schedules.cpu_joins import Join
 from scanfold.schedules.stages import Scan, Stage
 
 _NEVER = 1 << 30
+_EVEN_ROW = 64  # Rows of a multiple of this fill their lanes anyway, and their runs would meet in the same cache sets.
 
 
 def can_join(nests: Nests, join: Join) -> Value:
-    """Rows of whole vectors gain nothing, and their runs would meet in the same sets of the cache."""
     axis, sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
     pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & nests.tiling.schedule.streaming)
     dense = (nests.arrays.is_dense(array, axis, sweep) for array in join.arrays)
-    return reduce(operator.and_, dense, pays & (nests.extent[sweep] % 64 > 0)).held()
+    return reduce(operator.and_, dense, pays & (nests.extent[sweep] % _EVEN_ROW > 0)).held()
 
 
 def joined_rows(nests: Nests, join: Join) -> Value:
@@ -78,6 +79,7 @@ class _Segments(VectorLanes):
         return self._select(flags, self.machine.alike(value, otherwise, lanes=self.total))
 
     def choose(self, test: LaneFunction, if_set: Value, if_zero: Value) -> Value:
+        """`test` keeps the bit `half` of a lane's number. Such a lane takes in the lane before its half of the run."""
         half = max(map(test, range(self.width)))
         return self.deeper(lambda lane: lane % half if lane & half else _NEVER, if_set, if_zero)
 
@@ -99,8 +101,9 @@ class _Joined(Pack):
         return False
 
     def _prefetch(self, point: Point, offset: int = 0) -> None:
+        """For each run, the same place in the next group."""
         for own in self.points:
-            super(Pack, self)._prefetch(own.moved(self.axis, own.at[self.axis] + self.total))
+            Line._prefetch(self, own.moved(self.axis, own.at[self.axis] + self.total))
 
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         fold, segments, lanes, start = job.fold, self.segments, self._lanes(point), _start(self.nests, job)

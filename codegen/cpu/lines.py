@@ -8,6 +8,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value, Variable
+from scanfold.codegen.cpu.artifacts import Frame
 from scanfold.codegen.cpu.machine import STREAM_BYTES, VectorLanes
 from scanfold.codegen.cpu.pivots import in_strips, scales_at
 from scanfold.codegen.cpu.places import Point
@@ -209,8 +210,8 @@ class Line:
         for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
             if offset * dtypes.itemsize(wanted.array.dtype) % CACHE_LINE:
                 continue
-            distance = nests.arrays.threads * wanted.distance if wanted.by_threads else machine.operand(wanted.distance)
-            ahead = point.moved(wanted.axis, distance + point.at.get(wanted.axis, 0))
+            times = machine.words.load(Frame.AHEAD) if wanted.in_chain else machine.const(1, "int64")
+            ahead = point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
             address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
             if nests.tiling.streams(wanted.array) and point.count is None:
                 needed = ~nests.arrays.can_stream(wanted.array, address)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.places import Point
-from scanfold.schedules.cpu_pivots import STRIP, Pivots
+from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots
 
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
@@ -27,7 +27,7 @@ def in_strips(nests: "Nests", pivots: Pivots, row: Point, work: Callable[["Nests
         origin = {**nests.arrays.origin, sweep: (nests.arrays.origin[sweep] + start).held()}
         replace(part, arrays=nests.arrays.at(origin)).line(pivots.lead, row)
         pivot = scratch.load(pivots.top, row)
-        scratch.store(pivots.tops, row.moved("strips", strip), pivot)
+        scratch.store(pivots.tops, row.moved(STRIPS, strip), pivot)
         with machine.when(pivot > before):
             shrink = scale(before).held()
             for total in pivots.sums:
@@ -35,8 +35,8 @@ def in_strips(nests: "Nests", pivots: Pivots, row: Point, work: Callable[["Nests
         work(part, start)
     if pivots.weights:
         with machine.loop(strips, "strip") as strip:
-            value = scale(scratch.load(pivots.tops, row.moved("strips", strip))).to(pivots.scales.dtype).held()
-            scratch.store(pivots.scales, Point({**row.at, "scales": strip * width}, "scales", width), value)
+            value = scale(scratch.load(pivots.tops, row.moved(STRIPS, strip))).to(pivots.scales.dtype).held()
+            scratch.store(pivots.scales, Point({**row.at, SCALES: strip * width}, SCALES, width), value)
 
 
 def scales_at(nests: "Nests", pivots: Pivots, point: Point) -> Value:
@@ -44,4 +44,4 @@ def scales_at(nests: "Nests", pivots: Pivots, point: Point) -> Value:
     position, width = point.at[nests.tiling.launch.sweep], nests.tiling.width(pivots.summing)
     beyond = ((position & STRIP - 1) - (STRIP - width)).max(0)
     offset = (position >> STRIP.bit_length() - 1) * width + beyond
-    return nests.scratch.load(pivots.scales, Point({**point.at, "scales": offset}, "scales", point.width))
+    return nests.scratch.load(pivots.scales, Point({**point.at, SCALES: offset}, SCALES, point.width))

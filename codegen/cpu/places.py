@@ -17,6 +17,7 @@ from scanfold.schedules.launches import Launch
 from scanfold.schedules.stages import Buffer
 
 _LONG_ROW = 16384  # Bytes.
+_EIGHTH = 16384  # Where a share is streamed, it is so many runs of these bytes in every eight.
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,8 @@ class Arrays:
         for axis in (launch.sweep, *launch.parallel, *asked):
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
-        self._streamed_eighths = self._parameter("streams", "")
+        self._streamed_eighths = self._parameter("eighths", "")
         self.streams_all, self._has_ends = self._streamed_eighths.equals(8), True
-        self.threads = machine.words.load(Frame.AHEAD) if launch.linked else machine.const(1, "int64")
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}
@@ -108,13 +108,11 @@ class Arrays:
         return self._memories[array].address(self._offset(array, None, point))
 
     def can_stream(self, array: Array, address: Value) -> Value:
-        """A line that both kinds of store write is slow, so rows with ragged ends must be long, as are the runs that
-        take turns where only a share is streamed.
-        """
+        """A line that both kinds of store write is slow, so rows with ragged ends must be long."""
         row = self.sizes.get(array.unit or "", self.machine.const(0, "int64")) * dtypes.itemsize(array.dtype)
         whole_lines = (row & 4 * CACHE_LINE - 1).equals(0) | (row > _LONG_ROW) | (not self._has_ends)
-        share = self.machine.select(whole_lines, self._streamed_eighths * _LONG_ROW, 0)
-        return (address & STREAM_BYTES - 1).equals(0) & ((address & 7 * _LONG_ROW) < share)
+        share = self.machine.select(whole_lines, self._streamed_eighths * _EIGHTH, 0)
+        return (address & STREAM_BYTES - 1).equals(0) & ((address & 7 * _EIGHTH) < share)
 
     def load(self, array: Array, part: Part, point: Point) -> Value:
         if array.role == "scalar":

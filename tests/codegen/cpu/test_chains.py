@@ -21,8 +21,8 @@ def sums(x):
     return add.scan(x, over="t")
 
 
-def chained(kernel, *data, links=2, lanes="t", block=1, split=PART, **constants):
-    schedule = sf.CpuSchedule(lanes, "r", block, tile=64, unroll=2, split=split, streaming=True)
+def chained(kernel, *data, links=2, lanes="t", rows="r", block=1, split=PART, **constants):
+    schedule = sf.CpuSchedule(lanes, rows, block, tile=64, unroll=2, split=split, streaming=True)
     compiled = kernel.compile(*data, **constants, schedule=schedule)
     assert sum(step.launch.linked for step in compiled.solution.steps) == links
     return compiled
@@ -72,6 +72,13 @@ def test_a_sum_over_many_parts_does_not_drift():
     x = np.full((1, 500 * PART), 0.1, np.float32)
     x[0, 0] = 3e7
     np.testing.assert_allclose(chained(sums, x)(x), x.cumsum(-1, float), rtol=2e-7)
+
+
+def test_a_sum_goes_on_under_the_maximum_of_the_earlier_parts():
+    x = normal(2, 6 * PART + 3)
+    x[0, 9], x[1] = 8, x[1] + np.linspace(0, 9, x.shape[1])
+    got = chained(sf.ops.logcumsumexp, x, lanes="n", rows="_0")(x)
+    assert_close(got, np.logaddexp.accumulate(x.astype(float), -1), tolerance=1e-6)
 
 
 def test_a_row_that_overflows_between_parts_is_redone():

@@ -44,6 +44,18 @@ def test_short_rows_are_written_in_step_with_the_next_block(name, tile, streamin
         assert (memory == 7).all()
 
 
+def test_a_host_that_only_fills_buffers_writes_nothing_past_a_row():
+    @sf.kernel("r n -> r n")
+    def shares(x):
+        sums = add.scan(sf.exp(-add.scan(x, over="n")), over="n")
+        return sums / sf.sum(sums, over="n")
+
+    x, memory = np.abs(normal(40, 200)) / 50, np.full((40, 228), 7, np.float32)
+    compiled = shares.compile(x, schedule=sf.CpuSchedule("n", "r", block=4, tile=256, unroll=4, resident=True))
+    assert_close(compiled(x, out=memory[:, :200]), shares.reference(x))
+    assert (memory[:, 200:] == 7).all()
+
+
 def test_a_maximum_is_found_at_either_end_whatever_the_address():
     @sf.kernel("r n -> r, r")
     def state(x):

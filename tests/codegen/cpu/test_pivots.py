@@ -59,6 +59,16 @@ def test_a_maximum_that_rises_in_every_strip_adds_no_error():
     np.testing.assert_allclose(got, special.softmax(x.astype(float), -1), rtol=5e-7)
 
 
+def test_an_axis_may_have_any_name():
+    @sf.kernel("scales n -> scales n")
+    def shares(x):
+        m, d = online.reduce((x, 1), over="n")
+        return sf.exp(x - m) / d
+
+    x = awkward_rows()
+    assert_close(long_rows(shares, x, rows="scales", block=4)(x), special.softmax(x.astype(float), -1))
+
+
 @sf.kernel("r n, r n -> r, r n, r")
 def weighted(x, v):
     top = sf.max(x, over="n")
