@@ -135,14 +135,15 @@ def rows(seed: int) -> Iterator[Row]:
     yield softmax((8, 512, 1024), axis=1)
     yield softmax((32, 128), target=1, tensors=True, fresh=True)
     yield log_softmax((4096, 1024))
+    yield log_softmax((6000, 65))
     yield log_softmax((256, 50257), tensors=True, fresh=True)
     yield logsumexp((4096, 1024))
     yield logsumexp((2048, 2048), axis=0)
     yield cross_entropy(256, 50257)
-    for shape in ((1024, 8192), (128, 1000), (200_000, 12), (1, 1 << 24)):
+    for shape in ((1024, 8192), (128, 1000), (200_000, 12), (10_000, 17), (1, 1 << 24)):
         yield cumsum(shape)
     yield cumsum((4096, 2048), axis=0, fresh=True)
-    for shape in ((4096, 4096), (64, 2049), (200_000, 12), (1, 1 << 24), (8, 2048, 1024)):
+    for shape in ((4096, 4096), (64, 2049), (200_000, 12), (100_000, 21), (1, 1 << 24), (8, 2048, 1024)):
         yield recurrence(*shape)
     yield replace(recurrence(2048, 2048), tensors=True, fresh=True)
     yield from _users_kernels()
