@@ -5,18 +5,13 @@ from typing import cast
 
 from scanfold.dsl.ir import Program
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
-from scanfold.schedules.plan import NO_AXIS, bucket, plan
+from scanfold.schedules.plan import NO_AXIS, bucket, grade, plan
 from scanfold.schedules.steps import Backend, Estimate, Schedule, Solution, Step
 from scanfold.schedules.targets import Target
 
 
 def backend(target: Target) -> Backend:
     return cast(Backend, import_module(f"scanfold.schedules.{target.kind}"))
-
-
-def cheapest(launch: Launch, sizes: Sizes, target: Target) -> Schedule:
-    model = backend(target)
-    return min(model.space(launch, sizes, target), key=lambda s: model.estimate(launch, sizes, s, target).seconds)
 
 
 class Choices:
@@ -27,6 +22,7 @@ class Choices:
         inner = {axis: size for launch in self.launches for axis, size in launch.inner}
         buckets = {NO_AXIS: 1} | {axis: bucket(size) for axis, size in sizes.items()} | inner
         self.sizes = with_parts(buckets, self.launches)
+        self._grades = {axis: grade(size) for axis, size in sizes.items() if target.kind == "cpu"}
         self.main = max(self.launches, key=self._work, default=None)
 
     def _work(self, launch: Launch) -> int:
@@ -34,11 +30,15 @@ class Choices:
 
     def ranked(self) -> list[tuple[Schedule, Estimate]]:
         """The legal schedules, the cost model's choice first."""
-        if self.main is None:
-            return []
-        model = backend(self.target)
-        space = model.space(self.main, self.sizes, self.target)
-        estimates = [(schedule, model.estimate(self.main, self.sizes, schedule, self.target)) for schedule in space]
+        return self.ranking(self.main, self.sizes) if self.main else []
+
+    def ranking(self, launch: Launch, sizes: Sizes) -> list[tuple[Schedule, Estimate]]:
+        """Likewise for any launch. `sizes` are buckets, with the parts that earlier steps have made."""
+        model, sweep = backend(self.target), launch.sweep
+        likely = {**sizes, sweep: self._grades[sweep]} if sweep in self._grades and not launch.inner else sizes
+        estimates = (
+            (s, model.estimate(launch, likely, s, self.target)) for s in model.space(launch, sizes, self.target)
+        )
         return sorted(estimates, key=lambda pair: pair[1].seconds)
 
     def solve(self, schedule: Schedule | None = None) -> Solution:
@@ -49,7 +49,7 @@ class Choices:
             if launch is self.main and schedule is not None:
                 chosen = model.adapt(launch, sizes, schedule, self.target)
             else:
-                chosen = cheapest(launch, sizes, self.target)
+                chosen = self.ranking(launch, sizes)[0][0]
             main = chosen if launch is self.main else main
             steps += model.expand(launch, sizes, chosen, self.target)
             sizes = with_parts(sizes, (step.launch for step in steps))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Input, Program, walk
-from scanfold.schedules.choice import Choices, backend, cheapest
+from scanfold.schedules.choice import Choices, backend
 from scanfold.schedules.launches import Sizes, volume
 from scanfold.schedules.steps import Estimate, Schedule, Solution
 
@@ -16,7 +16,7 @@ class Costs:
         self.choices, self.model, target = choices, backend(choices.target), choices.target
         self.sizes, rounded = solution.all_sizes(sizes), solution.all_sizes(choices.sizes)
         self._others = [
-            self.model.estimate(launch, self.sizes, cheapest(launch, rounded, target), target)
+            self.model.estimate(launch, self.sizes, choices.ranking(launch, rounded)[0][0], target)
             for launch in choices.launches
             if launch is not choices.main
         ]

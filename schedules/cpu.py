@@ -11,7 +11,7 @@ from scanfold.dsl.ir import Input, Map, rewrite
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
+from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
 from scanfold.schedules.passes import passes
@@ -22,9 +22,20 @@ from scanfold.schedules.targets import Target
 
 __all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
 _UNROLLS = (1, 2, 4, 8)
-_RESIDENT_TILES = (4, 8, 16, 32, 64, 256, 512, *(4**k for k in range(5, 11)))  # Few, so that many lengths share code.
+_RESIDENT_TILES = (
+    4,
+    8,
+    16,
+    32,
+    64,
+    128,
+    256,
+    512,
+    *(4**k for k in range(5, 11)),
+)  # Few, so that many lengths share code.
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
+_TURNED_BLOCKS = (32, 64, 128, 256)
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _STREAMING_BYTES = 1 << 22
@@ -72,6 +83,10 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                     for tile, resident in tiles((64, 256)):
                         yield CpuSchedule(axis, rows, min(4, count), tile, unroll, resident)
             if rows and count > 1 and width <= max(register, count):
+                if whole and turned_arrays(launch, turning := CpuSchedule(rows, rows, count, whole, unroll, True)):
+                    fitting = {min(block, count) for block in _TURNED_BLOCKS if unroll <= 2}
+                    yield from (replace(turning, block=block) for block in sorted(fitting))
+                    continue
                 contiguous = any(array.unit == rows and launch.sweep in array.axes for array in launch.reads)
                 wide = (256, 1024, 4096) if contiguous else (2 * width,)
                 for block in sorted({min(block, count) for block in (width, *wide)}):
@@ -92,7 +107,7 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
-        found += [replace(schedule, streaming=True) for schedule in found]
+        found += [replace(schedule, streaming=True) for schedule in found if not turned_arrays(launch, schedule)]
     return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
 
 
@@ -162,7 +177,8 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
     lanes = min(lanes, schedule.tile)
-    launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30)
+    narrow = bool(turned_arrays(launch, schedule))
+    launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30, narrow)
     part = _positions(launch, replace(schedule, tile=schedule.split)) if schedule.split else 0
     return _chained(launches) if schedule.streaming and part >= _LEAST_CHAINED else launches
 
@@ -173,8 +189,11 @@ def _chained(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
 
 
 @lru_cache(maxsize=256)
-def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Launch, ...]:
-    """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30."""
+def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: bool) -> tuple[Launch, ...]:
+    """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30.
+
+    `narrow` is for a sweep in order whose carries are no wider than its elements.
+    """
     fast, reorders = launch, lanes > 1 or split > 0
     if split or (lanes > 1 and _derivation_pays(launch)):
         fast = one_pass(launch)
@@ -186,7 +205,7 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool) -> tuple[Lau
     unbounded = split and any(
         isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )
-    fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1))
+    fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1), narrow=narrow)
     parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import lru_cache
 
-from scanfold.dsl.ir import Const, Fold, Map, Node, State, is_map, substitute, walk
+from scanfold.dsl.ir import Const, Fold, Index, Map, Node, State, is_map, substitute, walk
 from scanfold.dsl.reference import Reference
 from scanfold.schedules.cpu_tiling import Tiling
 from scanfold.schedules.launches import Launch
@@ -41,19 +41,31 @@ def _replaces_its_start(launch: Launch, fold: Fold) -> bool:
     return finishes and not all(isinstance(node, Const) for node in fold.initial)
 
 
+def _runs(tiling: Tiling, stage: Stage) -> bool:
+    """Whether a stage would not notice if each lane took several rows."""
+    arrays = [array for array in stage.arrays if stage.lane in array.axes]
+    counts = any(isinstance(node, Index) and node.axis == stage.lane for node in stage.nodes)
+    return tiling.turns(stage) and tiling.turned.issuperset(arrays) and not counts
+
+
 def lone_stage(tiling: Tiling) -> Stage | None:
-    """The stage that is all the work of a block of whole rows with no alarm, but for scalars that it reads."""
+    """The stage that is all the work of a block of whole rows with no alarm, but for what all rows share."""
     launch, nests = tiling.launch, tiling.pipeline.nests
     busy = [n for n in nests if not isinstance(n, Stage) or any(isinstance(job, Write) for job in n.jobs)]
-    if len(busy) != 1 or not isinstance(stage := busy[0], Stage) or not tiling.has_whole_rows(stage):
+    if (
+        len(busy) != 1
+        or not isinstance(stage := busy[0], Stage)
+        or not (tiling.has_whole_rows(stage) or _runs(tiling, stage))
+    ):
         return None
-    if any(stage.domain & node.axes or isinstance(node, State) for node in stage.sources):
+    mixed = {stage.lane} if tiling.turned else stage.domain  # The axes along which a vector's place is not known.
+    if any(mixed & node.axes or isinstance(node, State) for node in stage.sources):
         return None
     watched = {fold for alarm in alarms(launch, stage) for fold in alarm}
     scans = {job.fold for job in stage.jobs if isinstance(job, Scan)}
     if set(launch.folds) != watched | scans or not all(isinstance(n, Const) for f in launch.folds for n in f.initial):
         return None
-    if launch.redo is None:
+    if launch.redo is None or tiling.turned:
         return stage
     starts = {state: start for fold in watched for state, start in zip(fold.states("final"), fold.initial, strict=True)}
     (at_rest,) = substitute([launch.redo.condition], {**starts})

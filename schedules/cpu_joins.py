@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from scanfold.dsl.ir import Array, Index, Input
+from scanfold.dsl.ir import Array, Index
 from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_tiling import Tiling
-from scanfold.schedules.stages import Scan, Stage, Write
+from scanfold.schedules.stages import Scan, Stage
 
 _LONGEST_TILE = 256  # Longer rows would drift, as the carry is no wider than the elements.
 _LONGEST_IN_CACHE = 176
+EVEN_ROW = 64  # Rows of a multiple of this fill their lanes anyway, and their runs would meet in the same cache sets.
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,9 @@ class Join:
 def join(tiling: Tiling) -> Join | None:
     schedule, sweep = tiling.schedule, tiling.launch.sweep
     fitting = schedule.block // tiling.register_lanes
-    if fitting < 2 or schedule.tile > _LONGEST_TILE or (stage := lone_stage(tiling)) is None:
+    if fitting < 2 or tiling.turned or schedule.tile > _LONGEST_TILE or (stage := lone_stage(tiling)) is None:
         return None
-    arrays = [node.array for node in stage.nodes if isinstance(node, Input) and stage.domain & node.axes]
-    arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
+    arrays = [array for array in stage.arrays if not stage.domain.isdisjoint(array.axes)]
     counts = any(isinstance(node, Index) and node.axis in stage.domain for node in stage.nodes)
     if counts or not all(array.unit == sweep and schedule.rows in array.axes for array in arrays):
         return None

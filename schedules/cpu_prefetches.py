@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
 from scanfold.schedules.cpu_pivots import STRIP
-from scanfold.schedules.cpu_tiling import Tiling, operations
+from scanfold.schedules.cpu_tiling import HOST_OPERATIONS, Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
 _STREAM_AHEAD = 2048  # Bytes.
@@ -29,6 +29,8 @@ class Prefetch:
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
+    if tiling.turned:
+        return [*_turned(tiling)]
     sweeps = [item for item in tiling.pipeline.items if isinstance(item, Sweep) and tiling.schedule.lanes]
     trips = [([nest for nest in sweep.body if isinstance(nest, Stage)], sweep.reverse) for sweep in sweeps]
     if tiling.schedule.resident and trips:
@@ -36,6 +38,19 @@ def prefetches(tiling: Tiling) -> list[Prefetch]:
     return [
         found for stages, reverse in trips for found in (*_inputs(tiling, stages, reverse), *_results(tiling, stages))
     ]
+
+
+def _turned(tiling: Tiling) -> Iterator[Prefetch]:
+    """With one stage the next rows, and results only if it has arithmetic. Otherwise the next block's inputs."""
+    schedule, rows = tiling.schedule, tiling.schedule.rows or ""
+    stages = [nest for nest in tiling.pipeline.nests if isinstance(nest, Stage) and tiling.launch.sweep in nest.domain]
+    stages = [stage for stage in stages if stage.lane == rows]
+    busiest = max(stages, key=operations)
+    for array in (array for array in (*tiling.launch.reads, *tiling.launch.writes) if array in tiling.turned):
+        if array in tiling.launch.reads:
+            yield Prefetch(busiest, array, rows, schedule.block if len(stages) > 1 else tiling.width(busiest))
+        elif operations(busiest) >= HOST_OPERATIONS:
+            yield Prefetch(busiest, array, rows, tiling.width(busiest) if array in busiest.arrays else 0)
 
 
 def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[Prefetch]:

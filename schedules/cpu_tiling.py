@@ -1,6 +1,5 @@
 """The CPU's schedule, and what follows from one: stages, vector widths, buffer sizes and units of work."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -22,9 +21,9 @@ _ALIGNED_READS = 1024  # The least tiles for which aligned vectors pay for a sec
 _ALIGNED_WRITES = 4096
 _OVERLAPPED_TILE = 64
 _CROWDED_TILE = 16384
-_HOST_OPERATIONS = 8
+HOST_OPERATIONS = 8  # The least arithmetic that hides a vector's traffic.
 _LEAST_SIDE = 4
-_SHORT_TILE = 64
+_TURNED_TILE = 128  # Longer rows would drift, as their carries are no wider than their elements.
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -82,6 +81,16 @@ class Overlap:
     saved: tuple[Buffer, ...]
 
 
+def turned_arrays(launch: Launch, schedule: CpuSchedule) -> frozenset[Array]:
+    """Those whose short rows go straight across the lanes and back, with no copy on chip."""
+    short = schedule.resident and schedule.tile <= _TURNED_TILE and schedule.block >= _LEAST_SIDE
+    if not short or schedule.lanes != schedule.rows or launch.inner or launch.group or launch.split or schedule.split:
+        return frozenset()
+    arrays = [a for a in (*launch.reads, *launch.writes) if a.unit == launch.sweep and schedule.rows in a.axes]
+    plain = all(dtypes.kind(array.dtype) not in ("complex", "bool") for array in arrays)
+    return frozenset(arrays if plain and not any(map(launch.repeats, launch.writes)) else ())
+
+
 _pipeline = lru_cache(maxsize=256)(pipeline)
 
 
@@ -93,8 +102,8 @@ class Tiling:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        schedule = self.schedule
-        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, self._rows_a_vector > 1)
+        schedule, short = self.schedule, self._rows_a_vector > 1 or bool(self.turned)
+        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, short, self.turned)
 
     @cached_property
     def _plain_rows(self) -> bool:
@@ -165,7 +174,7 @@ class Tiling:
         for stage in (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and nest.lane):
             along, width = stage.lane == stage.serial, self.width(stage)
             axis = next(reversed(self.outer(stage)), None) if along else stage.serial
-            if self.pack(stage) > 1:
+            if self.pack(stage) > 1 or self.turns(stage):
                 continue
             if axis is None or self.strip(stage) or self.extents[stage.lane or ""] > width * (RUN if along else 1):
                 continue
@@ -204,35 +213,18 @@ class Tiling:
         return None if any(launch.sweep in buffer.axes for buffer in saved) else Overlap(late, host, saved)
 
     @cached_property
-    def direct(self) -> dict[Transpose, Stage]:
-        """The transposes of short rows that also do the work of a stage which only loads or only stores them."""
-        launch, schedule, nests = self.launch, self.schedule, self.pipeline.nests
-        short = schedule.resident and _LEAST_SIDE <= schedule.tile <= _SHORT_TILE and schedule.block >= _LEAST_SIDE
-        if not short or launch.inner or launch.group or launch.split:
-            return {}
-        readers = Counter(b for n in nests for b in (n.sources.values() if isinstance(n, Stage) else [n.source]))
-        turns = {side: n for n in nests if isinstance(n, Transpose) for side in (n.source, n.target)}
-        found = {}
-        for stage in (nest for nest in nests if isinstance(nest, Stage) and nest.lane == launch.sweep):
-            match stage.jobs:
-                case [Keep(Input(array), buffer)]:
-                    pass
-                case [Write(store, node)] if node in stage.sources and not (store.part or launch.repeats(store.array)):
-                    array, buffer = store.array, stage.sources[node]
-                case _:
-                    continue
-            if array.unit == launch.sweep and buffer in turns and readers[buffer] == 1:
-                found[turns[buffer]] = stage
-        return found
+    def turned(self) -> frozenset[Array]:
+        return turned_arrays(self.launch, self.schedule)
 
-    def strips(self, copy: Transpose) -> tuple[int, int]:
-        """How many rows, and how many positions of each, a direct transpose turns at a time."""
-        lanes = min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), self.schedule.block)
-        return lanes, min(max(lanes // 2, _LEAST_SIDE), lanes, self.schedule.tile)
+    def turns(self, stage: Stage) -> bool:
+        return not self.turned.isdisjoint(stage.arrays)
+
+    def piece(self, stage: Stage) -> int:
+        """How many positions of each row a stage turns at a time."""
+        return max(min(self.register_lanes // 2, self.width(stage), self.schedule.tile), _LEAST_SIDE)
 
     def runs_alone(self, stage: Stage) -> bool:
-        guests = self.overlap and self.overlap.late, self.pivots and self.pivots.lead
-        return stage not in (*guests, *self.direct.values())
+        return stage not in (self.overlap and self.overlap.late, self.pivots and self.pivots.lead)
 
     def _can_wait(self, stage: Stage) -> bool:
         writes = all(isinstance(job, Write) and job.store.array.unit == stage.lane for job in stage.jobs)
@@ -244,7 +236,7 @@ class Tiling:
     def _can_host(self, stage: Stage) -> bool:
         """It needs the plain forward loop, and arithmetic to hide stores behind."""
         leads = self.pivots and stage is self.pivots.lead
-        return operations(stage) >= _HOST_OPERATIONS and not (stage.reverse or self.aligns(stage) or leads)
+        return operations(stage) >= HOST_OPERATIONS and not (stage.reverse or self.aligns(stage) or leads)
 
     def only_counts(self, stage: Stage) -> bool:
         """A sum of ones needs no loop."""
@@ -317,10 +309,13 @@ class Tiling:
         Where arrays lie across the sweep, a few positions at a time keep to memory order, and to the first cache.
         """
         sweep = self.launch.sweep
-        arrays = [node.array for node in stage.nodes if isinstance(node, Input)]
-        arrays += [job.store.array for job in stage.jobs if isinstance(job, Write)]
-        across = [array for array in arrays if sweep in array.axes and array.unit == stage.lane != sweep]
-        if not across or stage.lane is None or volume(stage.domain - {sweep}, self.extents) <= self.width(stage):
+        across = [array for array in stage.arrays if sweep in array.axes and array.unit == stage.lane != sweep]
+        if (
+            not across
+            or self.turned
+            or stage.lane is None
+            or volume(stage.domain - {sweep}, self.extents) <= self.width(stage)
+        ):
             return None
         row = sum(
             volume({*array.axes} & self.extents.keys() - {sweep}, self.extents) * dtypes.itemsize(array.dtype)
@@ -331,7 +326,8 @@ class Tiling:
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:
-        return self.schedule.streaming and array.role == "result" and self.launch.sweep in array.axes
+        along = self.launch.sweep in array.axes and array not in self.turned
+        return self.schedule.streaming and array.role == "result" and along
 
 
 def operations(stage: Stage) -> int:

@@ -29,16 +29,20 @@ from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo
 from scanfold.schedules.rewrites import floor_of_leader
 
+_KEEP_INFINITY = ("add", "sub", "mul", "neg")  # With an operand that is not finite, their result is not.
 
-def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False) -> Launch:
+
+def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False, narrow: bool = False) -> Launch:
     """`fast`, which redoes as `original` each row that is suspect.
 
-    span:  the most elements whose product is formed apart from the carry: 1 for a serial sweep, None for any number.
-    wide:  whether the partial states of float32 folds are merged in float64, whose range then covers underflow.
+    span:    the most elements whose product is formed apart from the carry: 1 for a serial sweep, None for any number.
+    wide:    whether the partial states of float32 folds are merged in float64, whose range then covers underflow.
+    narrow:  whether a serial sweep keeps float32 carries, where the loop has wider ones.
 
     Call it before `rewrites.leader_first` and `rewrites.field_by_field`, whose safety it provides.
     """
     doubts = [doubt for fold in fast.folds for doubt in _doubts(fast, fold, span, wide)]
+    doubts += [doubt for fold in fast.folds if narrow for doubt in _out_of_range(fast, fold)]
     if not doubts:
         return fast
     inner = [axis for axis, _ in fast.inner]
@@ -74,6 +78,24 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
     for gain in _gains(fold, used):
         if not (wide if gain.dtype == "float32" else widened):
             yield _underflow(gain, fold.axis, span)
+
+
+def _out_of_range(launch: Launch, fold: Fold) -> Iterator[Node]:
+    """A state that leaves the range of float32 might have come back. One that underflows needs a gain above 1."""
+    if fold.merge.leader:  # Its other fields are scaled by it.
+        return
+    live = fold.merge.closure(launch.used_fields(fold), ("left",))
+    for field in sorted(algebra.accumulating(fold.merge).intersection(live)):
+        if (state := State(fold, field, "after")).dtype == "float32":
+            lasts = fold.merge.left[field] in walk(
+                [fold.merge.results[field]], lambda n: not is_map(n, *_KEEP_INFINITY)
+            )
+            yield from _overflow(replace(state, view="final") if lasts else state, fold.merge.identity[field])
+            tiny = float(np.finfo(state.dtype).tiny)
+            for gain in _gains(fold, (field,)):
+                yield (extreme("fmax", gain, fold.axis) > 1) & (
+                    extreme("fmin", apply("abs", state), fold.axis, tiny) < tiny
+                )
 
 
 def _compared_fields(results: tuple[Node, ...]) -> list[int]:

@@ -12,11 +12,20 @@ INNER_LIMIT = 512  # The longest axis that may stay on chip.
 INNER_VOLUME_LIMIT = 4096  # The most inner positions that one value may have.
 NO_AXIS = "_"  # The sweep, of length 1, of a launch whose arrays have no axes.
 _GROUP_SPAN = 64  # Stands until a schedule chooses.
+GRADED = 128
 
 
 def bucket(size: int) -> int:
     """Plans and schedules see lengths only as the next power of two, so that nearby lengths share code."""
     return size and 1 << (size - 1).bit_length()
+
+
+def grade(size: int) -> int:
+    """A typical length of those that are treated like this one. With short rows it matters how full a bucket is."""
+    whole = bucket(size)
+    if size == whole or whole > GRADED:
+        return whole
+    return whole * (7 if 4 * size > 3 * whole or whole == 4 else 5) // 8
 
 
 def plan(program: Program, sizes: Sizes) -> tuple[Launch, ...]:

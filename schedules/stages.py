@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Fold, Index, Input, Map, Node, State, Store, is_map, total, walk
+from scanfold.dsl.ir import Array, Fold, Index, Input, Map, Node, State, Store, is_map, total, walk
 from scanfold.dsl.merges import SELECTIONS
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra
@@ -73,6 +73,12 @@ class Stage:
     nodes: dict[Node, None] = field(default_factory=dict)  # What it computes, or loads from arrays.
 
     @property
+    def arrays(self) -> list[Array]:
+        """Those that it reads or writes."""
+        read = [node.array for node in self.nodes if isinstance(node, Input)]
+        return read + [job.store.array for job in self.jobs if isinstance(job, Write)]
+
+    @property
     def scans_across_lanes(self) -> bool:
         return self.lane is not None and self.lane == self.serial and any(isinstance(job, Scan) for job in self.jobs)
 
@@ -115,14 +121,17 @@ class Pipeline:
         return found
 
 
-def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool) -> Pipeline:
+def pipeline(
+    launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, turned: frozenset[Array]
+) -> Pipeline:
     """
     rows:      the parallel axis that a block runs along.
     lanes:     the axis that scans put across the lanes. With None, all is scalar and every fold runs in order.
     resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
-    short:     whether one vector holds it, so that no carry goes on to drift.
+    short:     whether it is too short for a carry to drift.
+    turned:    the arrays that stages with `rows` across their lanes read and write, though they lie along the sweep.
     """
-    return _Stager(launch, rows, lanes, resident, short).run()
+    return _Stager(launch, rows, lanes, resident, short, turned).run()
 
 
 def _is_costly(node: Node) -> bool:
@@ -130,7 +139,10 @@ def _is_costly(node: Node) -> bool:
 
 
 class _Stager:
-    def __init__(self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool) -> None:
+    def __init__(
+        self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, turned: frozenset[Array]
+    ) -> None:
+        self.turned = turned
         self.launch, self.rows, self.lanes, self.resident, self.short = launch, rows, lanes, resident, short
         self.inner = frozenset(axis for axis, _ in launch.inner)
         self.order = (*([rows] if rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
@@ -191,6 +203,7 @@ class _Stager:
         node, domain, unit = store.value, self._chip(store.array.axes), store.array.unit
         if self.launch.sums(store) and self.rows:
             node = total("add", node, [self.rows])
+        unit = self.rows if store.array in self.turned else unit
         if unit in domain and (maker := self._sole_maker(node, domain)) and maker.lane != unit:
             self._place([node], domain, lane=maker.lane)  # So that one value is transposed, and not its operands.
             self.taken.add(node)
@@ -262,7 +275,7 @@ class _Stager:
 
         def is_taken(node: Node) -> bool:
             if not isinstance(node, Map):
-                return isinstance(node, State)
+                return isinstance(node, State) or node in self.makers
             if is_map(node, "cast") and isinstance(node.args[0], Index):  # Counting is cheaper than loading.
                 return False
             return self._chip(node.axes) < domain or (node in self.makers and (_is_costly(node) or node in self.taken))
@@ -291,6 +304,8 @@ class _Stager:
         `lane` is an axis that must be across the lanes, and `over` the axis folded. A scan gives its `reverse`, and
         is scalar if it gives no `lane`. The stage comes after those that finish `after`.
         """
+        if self.turned and domain == {self.rows, self.launch.sweep} and lane in (None, self.rows):
+            lane, over = self.rows, self.launch.sweep
         body, needs, scanning = self._body(domain), self._needs(roots, domain), reverse is not None
         costly = [node for node in walk(roots, set(needs).__contains__) if node not in needs and _is_costly(node)]
         across_lanes = scanning and lane == over
@@ -359,7 +374,8 @@ class _Stager:
                 stage.sources[node] = self._source(node, stage.lane)
             else:
                 stage.nodes[node] = None
-                if isinstance(node, Map) and self._chip(node.axes) == stage.domain:
+                turned = isinstance(node, Input) and node.array in self.turned
+                if turned or (isinstance(node, Map) and self._chip(node.axes) == stage.domain):
                     self.makers.setdefault(node, stage)
 
     def _stage_input(self, node: Input, reader: Stage) -> bool:
@@ -369,7 +385,7 @@ class _Stager:
         converted = node.array.dtype in dtypes.HALVES and reader.lane not in domain and self.launch.sweep in domain
         transposed = gathered and reader.lane != unit and unit in domain
         again = domain < reader.domain or (self.resident and gathered and reader.lane != unit)
-        if self.lanes is None or not (transposed or ((gathered or converted) and again)):
+        if self.lanes is None or node.array in self.turned or not (transposed or ((gathered or converted) and again)):
             return False
         if node not in self.kept:
             lane = unit if unit in domain else reader.lane if gathered else self.launch.sweep

@@ -12,23 +12,22 @@ from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.machine import VectorLanes
 from scanfold.codegen.cpu.nests import Nests
-from scanfold.codegen.cpu.packs import Pack, Watch, needs_start
+from scanfold.codegen.cpu.packs import Pack, Watch, constant_start, needs_start
 from scanfold.codegen.cpu.places import Point
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import LaneFunction, doublings, scan_lanes, shift_lanes, take_state
-from scanfold.dsl.ir import Array, Const, Fold, View
-from scanfold.schedules.cpu_joins import Join
+from scanfold.dsl.ir import Array, Fold, View
+from scanfold.schedules.cpu_joins import EVEN_ROW, Join
 from scanfold.schedules.stages import Scan, Stage
 
 _NEVER = 1 << 30
-_EVEN_ROW = 64  # Rows of a multiple of this fill their lanes anyway, and their runs would meet in the same cache sets.
 
 
 def can_join(nests: Nests, join: Join) -> Value:
     axis, sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
     pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & nests.tiling.schedule.streaming)
     dense = (nests.arrays.is_dense(array, axis, sweep) for array in join.arrays)
-    return reduce(operator.and_, dense, pays & (nests.extent[sweep] % _EVEN_ROW > 0)).held()
+    return reduce(operator.and_, dense, pays & (nests.extent[sweep] % EVEN_ROW > 0)).held()
 
 
 def joined_rows(nests: Nests, join: Join) -> Value:
@@ -38,7 +37,9 @@ def joined_rows(nests: Nests, join: Join) -> Value:
     nests, lanes = replace(nests, arrays=nests.arrays.joined()), VectorLanes(machine, width, join.runs)
     watch, reverse = Watch(nests, stage, lanes, machine.const(width, "int64")), bool(stage.reverse)
     carries = {
-        job.fold: {f: machine.variable(value.spread(lanes.total), "carry") for f, value in _start(nests, job).items()}
+        job.fold: {
+            f: machine.variable(value.spread(lanes.total), "carry") for f, value in constant_start(machine, job).items()
+        }
         for job in stage.jobs
         if isinstance(job, Scan)
     }
@@ -54,11 +55,6 @@ def joined_rows(nests: Nests, join: Join) -> Value:
         further = (depth.value + advance).held()
         depth.set(further.min(further - length))
     return machine.select(watch.has_found(), 0, nests.extent[axis] & -lanes.total)
-
-
-def _start(nests: Nests, job: Scan) -> Fields:
-    initial = ((field, job.fold.initial[field]) for field in job.carry)
-    return {f: nests.arithmetic.builder.const(node.value, node.dtype) for f, node in initial if isinstance(node, Const)}
 
 
 def _numbers(lanes: VectorLanes, function: LaneFunction, reverse: bool) -> Value:
@@ -106,7 +102,7 @@ class _Joined(Pack):
             Line._prefetch(self, own.moved(self.axis, own.at[self.axis] + self.total))
 
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
-        fold, segments, lanes, start = job.fold, self.segments, self._lanes(point), _start(self.nests, job)
+        fold, segments, lanes, start = job.fold, self.segments, self._lanes(point), constant_start(self.machine, job)
         merge, last = partial(self.arithmetic.merge, fold.merge), 0 if fold.reverse else self.width - 1
         local = scan_lanes(
             segments, merge, {f: value.spread(self.total) for f, value in elements.items()}, fold.reverse

@@ -17,6 +17,7 @@ from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_la
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
 from scanfold.schedules import algebra
+from scanfold.schedules.cpu_prefetches import Prefetch
 from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN
 from scanfold.schedules.stages import Buffer, Keep, Reduce, Scan, Stage, Write
 
@@ -36,13 +37,21 @@ class Line:
         self.registers: dict[int, dict[int, Variable]] = {}
 
     def run(self) -> None:
-        stage, nests, point = self.stage, self.nests, self.point
         for job in self.running:
             if isinstance(job, Scan):
-                state = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
+                state = {field: self.scratch.load(buffer, self.point) for field, buffer in job.carry.items()}
             else:
                 state = self._identity(job)
             self.registers[id(job)] = {field: self.machine.variable(value, "state") for field, value in state.items()}
+        self._loop()
+        self._flush([job for job in self.running if isinstance(job, Reduce)])
+        for job in self.running:
+            if isinstance(job, Scan) and (not self._is_whole() or self._is_read(job, "final")):
+                for field, buffer in job.carry.items():
+                    self.scratch.store(buffer, self.point, self.registers[id(job)][field].value)
+
+    def _loop(self) -> None:
+        stage, nests, point = self.stage, self.nests, self.point
         sums = [job for job in self.running if isinstance(job, Reduce) and algebra.accumulating(job.fold.merge)]
         steps = nests.tiling.capacity[stage.serial] // (self.width if self.along else 1) if stage.serial else 1
         if stage.serial == nests.tiling.launch.sweep:
@@ -67,11 +76,6 @@ class Line:
                 lambda at: self._step(point.moved(serial, at + nests.start.get(serial, 0))),
                 between,
             )
-        self._flush([job for job in self.running if isinstance(job, Reduce)])
-        for job in self.running:
-            if isinstance(job, Scan) and (not self._is_whole() or self._is_read(job, "final")):
-                for field, buffer in job.carry.items():
-                    self.scratch.store(buffer, point, self.registers[id(job)][field].value)
 
     def _strip(self, step: Callable[[Point], None], lane: str, sums: list[Reduce], part: Nests, start: Value) -> None:
         part.vectors(self.stage, self.point, lambda point: step(point.moved(lane, (point.at[lane] + start).held())))
@@ -210,14 +214,20 @@ class Line:
         for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
             if offset * dtypes.itemsize(wanted.array.dtype) % CACHE_LINE:
                 continue
-            times = machine.words.load(Frame.AHEAD) if wanted.in_chain else machine.const(1, "int64")
-            ahead = point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
+            ahead = self._ahead(wanted, point)
             address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
             if nests.tiling.streams(wanted.array) and point.count is None:
                 needed = ~nests.arrays.can_stream(wanted.array, address)
             with machine.unless_known(needed):
                 for line in range(0, point.width * dtypes.itemsize(wanted.array.dtype), CACHE_LINE):
                     machine.prefetch(address + line)
+
+    def _ahead(self, wanted: Prefetch, point: Point) -> Point:
+        tiling, sweep = self.nests.tiling, self.nests.tiling.launch.sweep
+        if wanted.array in tiling.turned:  # In memory order, supposing that the rows follow each other.
+            point = point.moved(sweep, point.at[sweep] * point.width)
+        times = self.machine.words.load(Frame.AHEAD) if wanted.in_chain else self.machine.const(1, "int64")
+        return point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
 
     def _keep(self, buffer: Buffer, point: Point, value: Value) -> None:
         self.scratch.store(buffer, point, value)

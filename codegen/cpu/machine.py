@@ -37,6 +37,10 @@ define linkonce_odr void @stream(i64 %address, <4 x i32> %value) alwaysinline {
   store <4 x i32> %value, ptr %pointer, align 16, !nontemporal !0
   ret void
 }
+define linkonce_odr i64 @opaque(i64 %value) alwaysinline {
+  %same = call i64 asm "", "=r,0"(i64 %value) memory(none) nounwind willreturn
+  ret i64 %same
+}
 define linkonce_odr void @drain() alwaysinline {
   fence seq_cst
   ret void
@@ -120,6 +124,17 @@ class Machine(Builder):
         pieces = ([self.shuffle([arg], run) for arg in held] for run in runs)
         return self.shuffle([function(*piece).held() for piece in pieces], range(width))
 
+    def opaque(self, value: Value) -> Value:
+        """The same word, or vector of floats. LLVM does not see how it was made, and so cannot make it another way."""
+        if value.lanes == 1:
+            return self.call("opaque", "int64", value).held()
+        return self.intrinsic("arithmetic.fence", value).held() if value.is_float else value
+
+    def pin(self, *values: Value) -> None:
+        """Has values computed here. LLVM would wait until they are needed, and keep all their operands until then."""
+        for value in (value for value in values if value.is_float):
+            self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.fake.use", value.expr)))
+
     def prefetch(self, address: Value) -> None:
         flags = (self.const(flag, "int32").expr for flag in (0, 3, 1))  # For reading, into the first level, data.
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", self.pointer(address).expr, *flags)))
@@ -145,6 +160,14 @@ class Machine(Builder):
         pair, side = (first, second), first.lanes
         low = self.shuffle(pair, [side + j - half if j & half else j for j in range(side)])
         return low, self.shuffle(pair, [side + j if j & half else j + half for j in range(side)])
+
+    def transposed(self, vectors: Sequence[Value]) -> list[Value]:
+        """Each square of the vectors."""
+        turned = [*vectors]
+        for half in doublings(len(turned)):
+            for k in (k for k in range(len(turned)) if not k & half):
+                turned[k], turned[k + half] = self.exchange(turned[k], turned[k + half], half)
+        return turned
 
     def ramp(self, start: Value, lanes: int) -> Value:
         if lanes == 1:

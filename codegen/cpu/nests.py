@@ -10,6 +10,7 @@ from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.packs import in_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
+from scanfold.codegen.cpu.turns import in_turns
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
@@ -51,6 +52,9 @@ class Nests:
             return
         if self.tiling.pack(stage) > 1:
             in_packs(self, stage)
+            return
+        if self.tiling.turns(stage):
+            in_turns(self, stage)
             return
         if strip is None:
             self._walk(stage)
@@ -113,7 +117,8 @@ class Nests:
         def run(start: Value | int, size: int, count: Value | None = None) -> None:
             body(Point({**point.at, lane: machine.operand(start).held()}, lane, size, count))
 
-        if masked and extent.known is None and self.tiling.capacity[lane] == width and machine.target.masks_are_free:
+        at_once = machine.target.masks_are_free and not self.tiling.schedule.streaming  # No masked store is streamed.
+        if masked and extent.known is None and self.tiling.capacity[lane] == width and at_once:
             run(0, width, extent)
             return
         end = extent if masked else (extent + (narrow - 1)).held("end")

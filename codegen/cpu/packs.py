@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.lines import Line
-from scanfold.codegen.cpu.machine import VectorLanes
+from scanfold.codegen.cpu.machine import Machine, VectorLanes
 from scanfold.codegen.cpu.places import Point
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import scan_lanes, shift_lanes
@@ -50,6 +50,11 @@ def whole_packs(nests: Nests, stage: Stage, jumpy: bool = False) -> Watch:
 def needs_start(fold: Fold) -> bool:
     """Even an identity counts where fields meet: an infinite gain times 0 is NaN."""
     return len(fold.elements) > 1 or fold.initial != fold.merge.identity
+
+
+def constant_start(machine: Machine, job: Scan | Reduce) -> Fields:
+    initial = ((field, job.fold.initial[field]) for field in job.carry)
+    return {field: machine.const(node.value, node.dtype) for field, node in initial if isinstance(node, Const)}
 
 
 def _row(nests: Nests, stage: Stage, number: Value) -> Point:

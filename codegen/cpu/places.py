@@ -92,6 +92,9 @@ class Arrays:
         dense._has_ends = False
         return dense
 
+    def stride(self, array: Array, axis: str) -> Value:
+        return self._strides[array, axis]
+
     def is_dense(self, array: Array, rows: str, sweep: str) -> Value:
         return self._strides[array, rows].equals(self._strides[array, sweep] * self.sizes[sweep])
 

@@ -14,6 +14,7 @@ from scanfold.codegen.cpu.packs import whole_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
 from scanfold.codegen.cpu.transposes import transpose
+from scanfold.codegen.cpu.turns import in_runs
 from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
@@ -123,8 +124,11 @@ class _Emitter:
         machine, sweep, nests = self.machine, self.launch.sweep, self._nests(self.fast, rows)
         done, order = machine.variable(machine.const(0, "int64"), "done"), self.fast.pipeline.nests
         self.arrays.origin[sweep], nests.extent[sweep] = machine.const(0, "int64"), self.arrays.sizes[sweep]
-        for scalars in (nest for nest in order[: order.index(stage)] if isinstance(nest, Stage) and not nest.domain):
-            nests.stage(scalars)
+        for shared in order[: order.index(stage)]:
+            if isinstance(shared, Stage) and self.fast.schedule.rows not in shared.domain:
+                nests.stage(shared)
+        if self.fast.turns(stage):
+            return in_runs(nests, stage).held("done")
         joins = machine.const(False, "bool")
         if found := join(self.fast):
             with machine.when(joins := can_join(nests, found)):
