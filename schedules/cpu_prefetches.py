@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
 from scanfold.schedules.cpu_pivots import STRIP
-from scanfold.schedules.cpu_tiling import HOST_OPERATIONS, Tiling, operations
+from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
 _STREAM_AHEAD = 2048  # Bytes.
@@ -41,7 +41,7 @@ def prefetches(tiling: Tiling) -> list[Prefetch]:
 
 
 def _turned(tiling: Tiling) -> Iterator[Prefetch]:
-    """With one stage the next rows, and results only if it has arithmetic. Otherwise the next block's inputs."""
+    """The next rows. Where other stages touch an array, the next block's inputs and this one's results."""
     schedule, rows = tiling.schedule, tiling.schedule.rows or ""
     stages = [nest for nest in tiling.pipeline.nests if isinstance(nest, Stage) and tiling.launch.sweep in nest.domain]
     stages = [stage for stage in stages if stage.lane == rows]
@@ -49,7 +49,7 @@ def _turned(tiling: Tiling) -> Iterator[Prefetch]:
     for array in (array for array in (*tiling.launch.reads, *tiling.launch.writes) if array in tiling.turned):
         if array in tiling.launch.reads:
             yield Prefetch(busiest, array, rows, schedule.block if len(stages) > 1 else tiling.width(busiest))
-        elif operations(busiest) >= HOST_OPERATIONS:
+        else:
             yield Prefetch(busiest, array, rows, tiling.width(busiest) if array in busiest.arrays else 0)
 
 

@@ -21,7 +21,7 @@ _ALIGNED_READS = 1024  # The least tiles for which aligned vectors pay for a sec
 _ALIGNED_WRITES = 4096
 _OVERLAPPED_TILE = 64
 _CROWDED_TILE = 16384
-HOST_OPERATIONS = 8  # The least arithmetic that hides a vector's traffic.
+_HOST_OPERATIONS = 8
 _LEAST_SIDE = 4
 _TURNED_TILE = 128  # Longer rows would drift, as their carries are no wider than their elements.
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
@@ -236,7 +236,7 @@ class Tiling:
     def _can_host(self, stage: Stage) -> bool:
         """It needs the plain forward loop, and arithmetic to hide stores behind."""
         leads = self.pivots and stage is self.pivots.lead
-        return operations(stage) >= HOST_OPERATIONS and not (stage.reverse or self.aligns(stage) or leads)
+        return operations(stage) >= _HOST_OPERATIONS and not (stage.reverse or self.aligns(stage) or leads)
 
     def only_counts(self, stage: Stage) -> bool:
         """A sum of ones needs no loop."""

@@ -23,6 +23,7 @@ from scanfold.schedules.stages import Reduce, Scan, Stage, Write
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
 
+_SHORTEST_RUN = 32
 _LONGEST_RUN = 176  # Those of all lanes and arrays, and the next ones, should stay in the first cache.
 _FROM_ONE_ADDRESS = 4
 
@@ -43,8 +44,10 @@ def in_runs(nests: Nests, stage: Stage) -> Value:
     suspect = machine.variable(machine.const(False, "bool"), "suspect")
     dense = reduce(operator.and_, (nests.arrays.is_dense(array, axis, sweep) for array in tiling.turned))
     most = machine.const(1, "int64")
-    for count in doublings(2 * tiling.schedule.block // width):
-        most = machine.select(nests.extent[sweep] * count <= _LONGEST_RUN, count, most).held("most")
+    for _ in doublings(tiling.schedule.block // width):
+        run = (nests.extent[sweep] * most).held("run")
+        poor = (run < _SHORTEST_RUN) | (run % tiling.piece(stage) > 0)
+        most = machine.select(poor & (run * 2 <= _LONGEST_RUN), most * 2, most).held("most")
     done = machine.variable(machine.const(0, "int64"), "done")
     with machine.repeat_while(dense & (done.value + width <= nests.extent[axis])):
         rows = ((nests.extent[axis] - done.value) // width).min(most).held("rows")
