@@ -105,6 +105,13 @@ def is_coupled(merge: Merge) -> bool:
     return any(not any(isinstance(arg, Const) for arg in node.args) for node in products)
 
 
+@lru_cache(maxsize=256)
+def is_well_conditioned(merge: Merge, fields: tuple[int, ...]) -> bool:
+    """Whether none of these fields can magnify the rounding of another, as a variance does that of its mean."""
+    drifting = accumulating(merge).intersection(merge.closure(fields, ("left",)))
+    return bool(merge.leader) or all(drifting.intersection(merge.closure([f], ("left",))) == {f} for f in drifting)
+
+
 def widened(fold: Fold) -> Fold:
     """The same fold with its float32 fields in float64."""
 

@@ -11,7 +11,8 @@ from scanfold.dsl.ir import Input, Map, rewrite
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, turned_arrays
+from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
+from scanfold.schedules.cpu_turns import turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
 from scanfold.schedules.passes import passes
@@ -22,17 +23,7 @@ from scanfold.schedules.targets import Target
 
 __all__ = ["CpuSchedule", "adapt", "estimate", "expand", "space"]
 _UNROLLS = (1, 2, 4, 8)
-_RESIDENT_TILES = (
-    4,
-    8,
-    16,
-    32,
-    64,
-    128,
-    256,
-    512,
-    *(4**k for k in range(5, 11)),
-)  # Few, so that many lengths share code.
+_RESIDENT_TILES = (*(2**k for k in range(2, 10)), *(4**k for k in range(5, 11)))  # Few, so that lengths share code.
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
 _TURNED_BLOCKS = (32, 64, 128, 256)
@@ -177,7 +168,9 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
     lanes = min(lanes, schedule.tile)
-    narrow = bool(turned_arrays(launch, schedule))
+    narrow = 0
+    if turned := turned_arrays(launch, schedule):
+        launch, narrow = replace(launch, turned=turned), schedule.tile
     launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30, narrow)
     part = _positions(launch, replace(schedule, tile=schedule.split)) if schedule.split else 0
     return _chained(launches) if schedule.streaming and part >= _LEAST_CHAINED else launches
@@ -189,10 +182,10 @@ def _chained(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
 
 
 @lru_cache(maxsize=256)
-def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: bool) -> tuple[Launch, ...]:
+def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int) -> tuple[Launch, ...]:
     """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30.
 
-    `narrow` is for a sweep in order whose carries are no wider than its elements.
+    `narrow` is as for `hazards.checked`.
     """
     fast, reorders = launch, lanes > 1 or split > 0
     if split or (lanes > 1 and _derivation_pays(launch)):

@@ -22,8 +22,7 @@ _ALIGNED_WRITES = 4096
 _OVERLAPPED_TILE = 64
 _CROWDED_TILE = 16384
 _HOST_OPERATIONS = 8
-_LEAST_SIDE = 4
-_TURNED_TILE = 128  # Longer rows would drift, as their carries are no wider than their elements.
+LEAST_SIDE = 4
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -81,16 +80,6 @@ class Overlap:
     saved: tuple[Buffer, ...]
 
 
-def turned_arrays(launch: Launch, schedule: CpuSchedule) -> frozenset[Array]:
-    """Those whose short rows go straight across the lanes and back, with no copy on chip."""
-    short = schedule.resident and schedule.tile <= _TURNED_TILE and schedule.block >= _LEAST_SIDE
-    if not short or schedule.lanes != schedule.rows or launch.inner or launch.group or launch.split or schedule.split:
-        return frozenset()
-    arrays = [a for a in (*launch.reads, *launch.writes) if a.unit == launch.sweep and schedule.rows in a.axes]
-    plain = all(dtypes.kind(array.dtype) not in ("complex", "bool") for array in arrays)
-    return frozenset(arrays if plain and not any(map(launch.repeats, launch.writes)) else ())
-
-
 _pipeline = lru_cache(maxsize=256)(pipeline)
 
 
@@ -114,7 +103,7 @@ class Tiling:
     def _rows_a_vector(self) -> int:
         schedule = self.schedule
         fitting = self.register_lanes * schedule.unroll // schedule.tile
-        return min(max(fitting, 1), schedule.block) if self._plain_rows and schedule.tile >= _LEAST_SIDE else 1
+        return min(max(fitting, 1), schedule.block) if self._plain_rows and schedule.tile >= LEAST_SIDE else 1
 
     def has_whole_rows(self, stage: Stage) -> bool:
         """Whether a stage goes along each row of the block from end to end, and has no other axis."""
@@ -214,14 +203,14 @@ class Tiling:
 
     @cached_property
     def turned(self) -> frozenset[Array]:
-        return turned_arrays(self.launch, self.schedule)
+        return frozenset(self.launch.turned)
 
     def turns(self, stage: Stage) -> bool:
         return not self.turned.isdisjoint(stage.arrays)
 
     def piece(self, stage: Stage) -> int:
         """How many positions of each row a stage turns at a time."""
-        return max(min(self.register_lanes // 2, self.width(stage), self.schedule.tile), _LEAST_SIDE)
+        return max(min(self.register_lanes // 2, self.width(stage), self.schedule.tile), LEAST_SIDE)
 
     def runs_alone(self, stage: Stage) -> bool:
         return stage not in (self.overlap and self.overlap.late, self.pivots and self.pivots.lead)
@@ -270,7 +259,7 @@ class Tiling:
         """Of the squares that a transpose turns in registers."""
         shorter = min(self.extents[buffer.axes[-1]] for buffer in (copy.source, copy.target))
         return max(
-            _LEAST_SIDE, min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), bucket(shorter))
+            LEAST_SIDE, min(self.target.vector_bytes // max(dtypes.itemsize(copy.source.dtype), 4), bucket(shorter))
         )
 
     @cached_property
@@ -289,7 +278,8 @@ class Tiling:
         if stage.lane is None:
             return 1
         unroll = self.schedule.unroll if self.launch.sweep in stage.domain else 1
-        return min(self.register_lanes * unroll, bucket(self.extents[stage.lane]))
+        least = LEAST_SIDE if self.turned else 1
+        return min(max(self.register_lanes * unroll, least), bucket(self.extents[stage.lane]))
 
     def last_width(self, stage: Stage) -> int:
         """Of the vectors that finish a line: along the sweep one register, so that few lanes stay empty."""

@@ -30,19 +30,20 @@ from scanfold.schedules.launches import Launch, Redo
 from scanfold.schedules.rewrites import floor_of_leader
 
 _KEEP_INFINITY = ("add", "sub", "mul", "neg")  # With an operand that is not finite, their result is not.
+_HARMLESS_GROWTH = 2**16  # What all steps lose to underflow, times this, is still less than the least normal number.
 
 
-def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False, narrow: bool = False) -> Launch:
+def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False, narrow: int = 0) -> Launch:
     """`fast`, which redoes as `original` each row that is suspect.
 
     span:    the most elements whose product is formed apart from the carry: 1 for a serial sweep, None for any number.
     wide:    whether the partial states of float32 folds are merged in float64, whose range then covers underflow.
-    narrow:  whether a serial sweep keeps float32 carries, where the loop has wider ones.
+    narrow:  if not 0, a serial sweep of up to so many steps keeps float32 carries, where the loop has wider ones.
 
     Call it before `rewrites.leader_first` and `rewrites.field_by_field`, whose safety it provides.
     """
     doubts = [doubt for fold in fast.folds for doubt in _doubts(fast, fold, span, wide)]
-    doubts += [doubt for fold in fast.folds if narrow for doubt in _out_of_range(fast, fold)]
+    doubts += [doubt for fold in fast.folds if narrow for doubt in _out_of_range(fast, fold, narrow)]
     if not doubts:
         return fast
     inner = [axis for axis, _ in fast.inner]
@@ -75,27 +76,29 @@ def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterato
         isinstance(node, Const) or (is_map(node, "cast") and node.args[0].dtype == "float32") or node.dtype != "float64"
         for node in fold.elements
     )
-    for gain in _gains(fold, used):
+    for gain in _varying_gains(fold, used):
         if not (wide if gain.dtype == "float32" else widened):
             yield _underflow(gain, fold.axis, span)
 
 
-def _out_of_range(launch: Launch, fold: Fold) -> Iterator[Node]:
-    """A state that leaves the range of float32 might have come back. One that underflows needs a gain above 1."""
-    if fold.merge.leader:  # Its other fields are scaled by it.
+def _out_of_range(launch: Launch, fold: Fold, steps: int) -> Iterator[Node]:
+    """A state that leaves the range of float32 might have come back. One that underflows needs gains above 1."""
+    merge, harmless = fold.merge, _HARMLESS_GROWTH ** (1 / steps)
+    if merge.leader and fold not in launch.scans:  # `_doubts` has it.
         return
-    live = fold.merge.closure(launch.used_fields(fold), ("left",))
-    for field in sorted(algebra.accumulating(fold.merge).intersection(live)):
-        if (state := State(fold, field, "after")).dtype == "float32":
-            lasts = fold.merge.left[field] in walk(
-                [fold.merge.results[field]], lambda n: not is_map(n, *_KEEP_INFINITY)
-            )
-            yield from _overflow(replace(state, view="final") if lasts else state, fold.merge.identity[field])
-            tiny = float(np.finfo(state.dtype).tiny)
-            for gain in _gains(fold, (field,)):
-                yield (extreme("fmax", gain, fold.axis) > 1) & (
-                    extreme("fmin", apply("abs", state), fold.axis, tiny) < tiny
-                )
+    for field in sorted(algebra.accumulating(merge).intersection(merge.closure(launch.used_fields(fold), ("left",)))):
+        state, only_counts = State(fold, field, "after"), merge.leader and isinstance(fold.elements[field], Const)
+        if state.dtype != "float32" or only_counts:
+            continue
+        lasts = merge.left[field] in walk([merge.results[field]], lambda node: not is_map(node, *_KEEP_INFINITY))
+        yield from _overflow(replace(state, view="final") if lasts else state, merge.identity[field])
+        tiny = float(np.finfo(state.dtype).tiny)
+        underflows = extreme("fmin", apply("abs", state), fold.axis, tiny) < tiny
+        for gain in _gains(fold, (field,)):
+            if not isinstance(gain, Const):
+                yield (extreme("fmax", apply("abs", gain), fold.axis, harmless) > harmless) & underflows
+            elif abs(gain.value) > harmless:
+                yield underflows
 
 
 def _compared_fields(results: tuple[Node, ...]) -> list[int]:
@@ -121,8 +124,12 @@ def _overflow(state: State, identity: Node) -> Iterator[Node]:
 
 
 def _gains(fold: Fold, used: tuple[int, ...]) -> list[Node]:
-    gains = substitute(algebra.gains(fold.merge, used), dict(zip(fold.merge.right, fold.elements, strict=True)))
-    varying = [apply("abs", gain) for gain in dict.fromkeys(gains) if not isinstance(gain, Const)]
+    elements = dict(zip(fold.merge.right, fold.elements, strict=True))
+    return [*dict.fromkeys(substitute(algebra.gains(fold.merge, used), elements))]
+
+
+def _varying_gains(fold: Fold, used: tuple[int, ...]) -> list[Node]:
+    varying = [apply("abs", gain) for gain in _gains(fold, used) if not isinstance(gain, Const)]
     if len(varying) < 2 or not algebra.is_coupled(fold.merge):
         return varying
     # A matrix often has zeros, so only its largest entry counts.

@@ -48,6 +48,8 @@ class Launch:
     of the parallel axis `group.axis`, in a fixed order. One worker owns a part, so no atomics are needed.
 
     One that is `linked` does each unit of work as soon as the launch before it has done the same unit.
+
+    The `turned` arrays have short rows, which a CPU transposes in registers. Carries are then no wider than elements.
     """
 
     sweep: str
@@ -58,6 +60,7 @@ class Launch:
     group: Split | None = None
     redo: Redo | None = None
     linked: bool = False
+    turned: tuple[Array, ...] = ()
 
     @cached_property
     def roots(self) -> tuple[Node, ...]:
@@ -120,7 +123,7 @@ class Launch:
     def careful(self) -> "Launch":
         """The launch that redoes a row."""
         assert self.redo is not None
-        return replace(self, stores=self.redo.stores, redo=None)
+        return replace(self, stores=self.redo.stores, redo=None, turned=())
 
 
 def volume(axes: Iterable[str], sizes: Sizes) -> int:

@@ -16,7 +16,7 @@ GRADED = 128
 
 
 def bucket(size: int) -> int:
-    """Plans and schedules see lengths only as the next power of two, so that nearby lengths share code."""
+    """Plans and tuning records see lengths only as the next power of two, so that nearby lengths share code."""
     return size and 1 << (size - 1).bit_length()
 
 

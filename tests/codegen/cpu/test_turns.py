@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from support.backends import CPUS, assert_close, normal, slow
 from support.layouts import sliced
+from support.operators import moments, weighted
 
 import scanfold as sf
 from scanfold.ops.cumulative import add, affine
@@ -102,6 +103,65 @@ def test_a_state_that_leaves_the_range_of_float32_comes_back(kernel, values, row
     x[row] = values
     found, expected = turned(kernel, x, tile=8, rows="_0")(x), kernel.reference(x)
     np.testing.assert_allclose(found[:, -1], expected[:, -1], rtol=1e-6)
+
+
+def test_a_constant_gain_brings_a_subnormal_state_back():
+    @sf.kernel("r n -> r n")
+    def growing(x):
+        return affine.scan((1.9, x), over="n")[1]
+
+    x = np.zeros((150, 40), np.float32)
+    x[:, 0] = 1e-45
+    np.testing.assert_allclose(turned(growing, x, tile=64)(x)[:, -1], growing.reference(x)[:, -1], rtol=1e-5)
+
+
+def test_a_sum_that_overflows_under_one_leader_fades_under_the_next():
+    @sf.kernel("r n, r n -> r n")
+    def running_attention(scores, values):
+        _, total, summed = weighted.scan((scores, 1, values), over="n")
+        return summed / total
+
+    scores, values = np.zeros((2, 150, 11), np.float32)
+    scores[:, 2], values[:, :3] = 200, (3e38, 3e38, 1)
+    assert (turned(running_attention, scores, values, tile=16)(scores, values)[:, -1] == 1).all()
+
+
+def test_a_state_of_zero_under_mild_gains_is_not_redone():
+    """The redo has float64 carries, and so gives other bits."""
+    a, b = 1 + normal(256, 21, dtype=np.float32) / 20, normal(256, 21, dtype=np.float32, seed=1)
+    b[:, 0] = 0
+    compiled = turned(sf.ops.linear_recurrence, a, b, tile=32, rows="_0")
+    np.testing.assert_array_equal(compiled(a, b)[:, 1:], compiled(a[:, 1:], b[:, 1:]))
+
+
+def test_a_variance_keeps_wide_carries():
+    @sf.kernel("r n -> r n")
+    def spread(x):
+        return moments.scan((1, x, 0), over="n")[2]
+
+    x = normal(300, 21, dtype=np.float32) + np.float32(1e4)
+    assert spread.compile(x, schedule=sf.CpuSchedule("r", "r", 32, 32, resident=True))(x) == pytest.approx(
+        spread.reference(x), rel=1e-6
+    )
+
+
+def test_a_long_formula_is_not_repeated():
+    @sf.kernel("r n -> r n")
+    def features(x):
+        return add.scan(sum(sf.sin(x * k) * sf.exp(-x * x / k) for k in range(1, 9)), over="n")
+
+    schedule = sf.CpuSchedule("r", "r", 32, 32, resident=True)
+    (step,) = features.compile(sf.like((4096, 21)), schedule=schedule).solution.steps
+    assert not step.launch.turned
+
+
+@pytest.mark.parametrize("target", [*CPUS, "x86-64-v2", "aarch64"], ids=str)
+def test_float64_on_registers_of_any_width(target):
+    x = normal(150, 21, dtype=np.float64)
+    compiled = turned(sf.ops.cumsum, x, tile=32, rows="_0", target=target)
+    assert "x double>" in compiled.source
+    if target in CPUS:
+        assert_close(compiled(x), x.cumsum(-1))
 
 
 def test_a_special_value_stays_in_its_row():
