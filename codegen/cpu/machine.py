@@ -315,6 +315,8 @@ class VectorLanes:
             # LLVM folds a mask into the instruction before it, but only one that it does not know.
             zero = (machine.arguments >> 62).to("int32")
             return self._select(test(self._numbers(register)) > zero, sides)
+        # LLVM would fill the lanes that are not chosen with any bits at hand, and arithmetic on subnormals is slow.
+        sides = [machine.opaque(sides[0]), sides[1]]
         return machine.shuffle(sides, [at if chosen else at + self.total for at, chosen in enumerate(pattern)])
 
     def first(self, count: Value, value: Value, otherwise: Value) -> Value:
