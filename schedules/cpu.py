@@ -11,7 +11,7 @@ from scanfold.dsl.ir import Input, Map, rewrite
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
+from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, has_chunks
 from scanfold.schedules.cpu_turns import turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
@@ -168,6 +168,8 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
         )
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
     lanes = min(lanes, schedule.tile)
+    if has_chunks(launch, schedule, target) and not any(n.dtype == "float64" and n.axes for n in launch.nodes):
+        lanes = max(schedule.unroll, lanes // schedule.unroll)  # Beyond a chunk or a register, products are in float64.
     narrow = 0
     if turned := turned_arrays(launch, schedule):
         launch, narrow = replace(launch, turned=turned), schedule.tile
@@ -199,6 +201,7 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int)
         isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )
     fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1), narrow=narrow)
+    fast = _with_quicker_exps(fast) if split else fast  # The parts do not show where a maximum came from.
     parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 
@@ -219,5 +222,8 @@ def _operations(launch: Launch) -> int:
 def _cheapened(launch: Launch, reorders: bool) -> Launch:
     launch = rewrites.leader_first(launch)
     launch = rewrites.field_by_field(launch) if reorders else launch
-    launch = rewrites.with_quick_merges(launch, cpu_rewrites.quicker_exp)
+    return _with_quicker_exps(rewrites.with_quick_merges(launch, cpu_rewrites.quicker_exp))
+
+
+def _with_quicker_exps(launch: Launch) -> Launch:
     return launch.with_roots(rewrite(launch.roots, cpu_rewrites.quicker_exp))

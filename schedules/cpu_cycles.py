@@ -78,6 +78,9 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             sideways = levels * (cost + len(job.carry)) / 2
         if job.fold.axis != stage.serial:
             work, across = work + cost + 1.2, across + 2 * sideways
+        elif isinstance(job, Scan) and tiling.in_chunks(stage):
+            each = _merge_cost(merge, tuple(job.elements)) + len(job.elements)
+            work += each + cost + 2 * len(job.elements) + (4 * each + _SCAN_CARRY) / registers
         elif isinstance(job, Scan) and along:
             levels = math.log2(min(width, tiling.register_lanes)) + math.log2(registers) / 2
             if job.fold not in tiling.launch.scans:  # Each level of its tree has half the lanes of the last.
@@ -92,6 +95,7 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
             live += (len(job.carry) + cost // 8) * dtypes.itemsize(merge.identity[0].dtype) / narrowest
     work += _reloads(stage, extents)
     spilled = max(0.0, (live + 4 + arithmetic / 16) * registers - tiling.target.vector_registers)
+    spilled *= not tiling.in_chunks(stage)  # It works on a few registers at a time.
     # One register's worth of a long formula leaves too little independent work in flight.
     waiting = 1 + min(0.6, arithmetic / 36) / registers
     # The next stage waits for the last results of this one.

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.cpu_chunks import CHUNKED_STRIP, CHUNKS, Chunks, chunks_of
 from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
@@ -23,6 +24,8 @@ _OVERLAPPED_TILE = 64
 _CROWDED_TILE = 16384
 _HOST_OPERATIONS = 8
 LEAST_SIDE = 4
+_CHUNKED_TILE = 256
+_FEW_REGISTERS = 16
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -78,6 +81,12 @@ class Overlap:
     late: Stage
     host: Stage
     saved: tuple[Buffer, ...]
+
+
+def has_chunks(launch: Launch, schedule: CpuSchedule, target: Target) -> bool:
+    """Whether each lane scans `unroll` consecutive positions by itself. With masks, crossing the lanes is cheap."""
+    wide = schedule.lanes == launch.sweep and schedule.unroll >= LEAST_SIDE and schedule.tile >= _CHUNKED_TILE
+    return wide and not launch.inner and not target.masks_are_free
 
 
 _pipeline = lru_cache(maxsize=256)(pipeline)
@@ -140,11 +149,12 @@ class Tiling:
         if self.pivots:
             rounded[STRIPS] = self.schedule.tile // STRIP
             rounded[SCALES] = (rounded[STRIPS] + 1) * self.width(self.pivots.summing)
-        return rounded | {found.lane: found.side for found in self.partials.values()}
+        return rounded | {CHUNKS: CHUNKED_STRIP} | {found.lane: found.side for found in self.partials.values()}
 
     @cached_property
     def buffers(self) -> list[Buffer]:
-        partials = (fields for found in self.partials.values() for _, fields in found.buffers)
+        partials = [fields for found in self.partials.values() for _, fields in found.buffers]
+        partials += [fields for found in self.chunks.values() for fields in (found.within, found.before)]
         by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
         return [*self.pipeline.buffers, *(buffer for fields in partials for buffer in fields.values()), *by_strip]
 
@@ -211,6 +221,20 @@ class Tiling:
     def piece(self, stage: Stage) -> int:
         """How many positions of each row a stage turns at a time."""
         return max(min(self.register_lanes // 2, self.width(stage), self.schedule.tile), LEAST_SIDE)
+
+    def in_chunks(self, stage: Stage) -> bool:
+        return stage.scans_across_lanes and has_chunks(self.launch, self.schedule, self.target)
+
+    @cached_property
+    def chunks(self) -> dict[Fold, Chunks]:
+        stages = (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and self.in_chunks(nest))
+        return {job.fold: chunks_of(job) for stage in stages for job in stage.jobs if isinstance(job, Scan)}
+
+    def held(self, stage: Stage) -> int:
+        """How many lanes the states of a stage's reductions have: one register's, where the rest of it needs more."""
+        busy = self.target.vector_registers <= _FEW_REGISTERS and operations(stage) >= _HOST_OPERATIONS
+        narrow = self.in_chunks(stage) or (busy and self.pack(stage) == 1)
+        return self.last_width(stage) if narrow else self.width(stage)
 
     def runs_alone(self, stage: Stage) -> bool:
         return stage not in (self.overlap and self.overlap.late, self.pivots and self.pivots.lead)
@@ -312,7 +336,8 @@ class Tiling:
             for array in across
         )
         written = any(array.role == "result" for array in across)  # Interleaved rows would be written in part lines.
-        strip = 1 if written and row >= 16 * CACHE_LINE else max(_STRIP_BYTES // bucket(row), 4)
+        # Long rows are often a page apart, and then a set of the first cache holds only a few.
+        strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 if written else 4
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:

@@ -227,6 +227,8 @@ class _Stager:
             return True
         if self.lanes is None or fold in self.launch.scans or not fold.merge.commutative:
             return False
+        if algebra.gains(fold.merge, self.launch.used_fields(fold)):  # Products of many could underflow unseen.
+            return False
         first = fold.merge.results[0]
         plain = len(fold.elements) == 1 and is_map(first, "add", "or", *SELECTIONS)
         return self.lanes == fold.axis or (plain and set(first.args) == {*fold.merge.left, *fold.merge.right})

@@ -32,7 +32,7 @@ class Line:
         self.nests, self.stage, self.point = nests, stage, point
         self.arithmetic, self.machine, self.scratch = nests.arithmetic, nests.arithmetic.builder, nests.scratch
         self.along = stage.lane is not None and stage.lane == stage.serial
-        self.width = nests.tiling.width(stage)
+        self.width, self.held = nests.tiling.width(stage), nests.tiling.held(stage)
         self.running = [job for job in stage.jobs if isinstance(job, Scan | Reduce) and job.fold.axis == stage.serial]
         self.registers: dict[int, dict[int, Variable]] = {}
 
@@ -68,7 +68,8 @@ class Line:
         elif (pivots := nests.tiling.pivots) and stage is pivots.summing:
             in_strips(nests, pivots, point, partial(self._strip, self._with_late_stage(serial), serial, sums))
         elif self.along:
-            nests.vectors(stage, point, self._with_late_stage(serial), between)
+            step = self._with_late_stage(serial)
+            nests.vectors(stage, point, step, partial(self._whole_vectors, step=step, between=between))
         else:
             nests.count(
                 nests.extent[serial],
@@ -76,6 +77,13 @@ class Line:
                 lambda at: self._step(point.moved(serial, at + nests.start.get(serial, 0))),
                 between,
             )
+
+    def _whole_vectors(self, vectors: Value, step: Callable[[Point], None], between: Callable[[], None] | None) -> None:
+        """Runs `between` after each run of them."""
+        self.nests.count(vectors, bool(self.stage.reverse), lambda at: step(self._vector_at(at * self.width)), between)
+
+    def _vector_at(self, position: Value) -> Point:
+        return Point({**self.point.at, self.stage.lane or "": position.held()}, self.stage.lane, self.width)
 
     def _strip(self, step: Callable[[Point], None], lane: str, sums: list[Reduce], part: Nests, start: Value) -> None:
         part.vectors(self.stage, self.point, lambda point: step(point.moved(lane, (point.at[lane] + start).held())))
@@ -123,21 +131,28 @@ class Line:
         late = Line(behind, tiling.overlap.late, self.point)
 
         def in_step(point: Point) -> None:
+            loaded = self._inputs(point)
             with self.machine.when(present):
                 late._step(point)
-            self._step(point)
+            self._step(point, loaded)
 
         if not tiling.aligns(late.stage):
             return in_step
         span, write = late._write_ends(self.machine.select(present, self.nests.extent[lane], 0).held())
 
         def shifted(point: Point) -> None:
+            loaded = self._inputs(point)
             if point.count is None and point.width == self.width:
                 with self.machine.when(point.at[lane] < span):
                     write(point.at[lane])
-            self._step(point)
+            self._step(point, loaded)
 
         return shifted
+
+    def _inputs(self, point: Point) -> dict[Node, Value]:
+        """Loaded before the late stage stores. A load waits for an earlier store to the same place in another page."""
+        inputs = (node for node in self.stage.nodes if isinstance(node, Input))
+        return {node: self.nests.arrays.load(node.array, node.part, point) for node in inputs}
 
     def _is_whole(self) -> bool:
         """Whether no other tile or strip goes on from where this line ends."""
@@ -145,7 +160,7 @@ class Line:
 
     def _identity(self, job: Scan | Reduce) -> dict[int, Value]:
         identity = self.arithmetic.identity(job.fold.merge, job.carry)
-        return {field: value.spread(self.width) for field, value in identity.items()}
+        return {field: value.spread(self.held) for field, value in identity.items()}
 
     def _state(self, job: Scan | Reduce) -> dict[int, Value]:
         return {field: variable.get() for field, variable in self.registers[id(job)].items()}
@@ -164,16 +179,17 @@ class Line:
         if job.fold.axis != self.stage.lane:
             self.nests.add_to_total(job, state, point)
         elif partials and (buffers := next((fields for own, fields in partials.buffers if own is job), None)):
-            for field, value in self._halved(merge, state, partials.side).items():
+            for field, value in self._halved(merge, state, partials.side, self.held).items():
                 self.scratch.store(buffers[field], Point(point.at, partials.lane, partials.side), value)
         else:
-            lanes = VectorLanes(self.machine, min(self.width, 4))
-            state = reduce_lanes(lanes, partial(self.arithmetic.merge, merge), self._halved(merge, state, lanes.width))
+            lanes = VectorLanes(self.machine, min(self.held, 4))
+            state = self._halved(merge, state, lanes.width, self.held)
+            state = reduce_lanes(lanes, partial(self.arithmetic.merge, merge), state)
             self.nests.add_to_total(job, {f: self.machine.shuffle([v], [0]) for f, v in state.items()}, point.scalar())
 
-    def _halved(self, merge: Merge, state: Fields, lanes: int, rows: int = 1) -> Fields:
-        """Leaves each of the vector's `rows` with that many `lanes`. For a commutative merge."""
-        shuffle, width = self.machine.shuffle, self.width
+    def _halved(self, merge: Merge, state: Fields, lanes: int, width: int, rows: int = 1) -> Fields:
+        """Leaves each of the vector's `rows` with that many `lanes` of its `width`. For a commutative merge."""
+        shuffle = self.machine.shuffle
         state = {field: value.spread(width * rows) for field, value in state.items()}
         while width > lanes:
             width //= 2
@@ -182,8 +198,8 @@ class Line:
             state = self.arithmetic.merge(merge, low, high)
         return state
 
-    def _step(self, point: Point) -> None:
-        values: dict[Node, Value] = {}
+    def _step(self, point: Point, loaded: Mapping[Node, Value] = {}) -> None:
+        values = dict(loaded)
         written: dict[Array, dict[Part, Value]] = {}
 
         def compute(nodes: Mapping[int, Node]) -> dict[int, Value]:
@@ -282,14 +298,14 @@ class Line:
         if job.fold.axis != self.stage.serial:
             self._add_to_total(job, elements, point)
         elif point.width == self.width:
+            if self.held < self.width:
+                elements = self._halved(job.fold.merge, elements, self.held, self.width)
             self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
         else:  # A narrow vector goes to the first lanes.
-            state, runs = self._state(job), (range(at, at + point.width) for at in range(0, self.width, point.width))
+            state, runs = self._state(job), (range(at, at + point.width) for at in range(0, self.held, point.width))
             pieces: list[Fields] = [{field: shuffle([value], run) for field, value in state.items()} for run in runs]
             pieces[0] = self.arithmetic.merge(job.fold.merge, pieces[0], elements)
-            self._assign(
-                job, {f: shuffle([p[f].spread(point.width) for p in pieces], range(self.width)) for f in state}
-            )
+            self._assign(job, {f: shuffle([p[f].spread(point.width) for p in pieces], range(self.held)) for f in state})
 
     def _scan_in_order(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         before = self._state(job)
@@ -298,6 +314,9 @@ class Line:
         return {"before": before, "after": after}
 
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
+        return self._scan_lanes(job, elements, point, self._is_read(job, "before"))
+
+    def _scan_lanes(self, job: Scan, elements: Fields, point: Point, shifted: bool) -> dict[View, Fields]:
         """The lanes are scanned apart from the carry, so the only chain from vector to vector is one scalar merge."""
         fold, lanes = job.fold, self._lanes(point)
         merge = partial(self.arithmetic.merge, fold.merge)
@@ -311,9 +330,9 @@ class Line:
         local = scan_lanes(lanes, merge, elements, fold.reverse)
         carry, last = self._state(job), 0 if fold.reverse else point.width - 1
         self._assign(job, merge(carry, {f: self.machine.shuffle([value], [last]) for f, value in local.items()}))
-        start = {field: value.to(fold.merge.identity[field].dtype).held() for field, value in carry.items()}
+        start = {field: value.to(local[field].dtype).held() for field, value in carry.items()}
         views: dict[View, Fields] = {"after": merge(start, local)}
-        if self._is_read(job, "before"):
+        if shifted:
             views["before"] = shift_lanes(lanes, views["after"], start, fold.reverse)
         return views
 

@@ -41,6 +41,11 @@ define linkonce_odr i64 @opaque(i64 %value) alwaysinline {
   %same = call i64 asm "", "=r,0"(i64 %value) memory(none) nounwind willreturn
   ret i64 %same
 }
+define linkonce_odr void @align_stack() alwaysinline {
+  %block = alloca i8, align 64
+  call void asm sideeffect "", "r"(ptr %block)
+  ret void
+}
 define linkonce_odr void @drain() alwaysinline {
   fence seq_cst
   ret void
@@ -62,6 +67,8 @@ class Machine(Builder):
         self._parameters = [handle, arguments, tirx.Var("count", "int32"), result]
         self.arguments = Value(self, tirx.reinterpret("uint64", arguments), "uint64").to("int64").held("arguments")
         self.words = self.memory(self.arguments, "int64", "words")
+        # Otherwise spilled vectors are not aligned, and one that happens to cross a page halves a loop's speed.
+        self.run(self.call("align_stack", "void"))
 
     def function(self, name: str) -> Any:
         """Ends the function."""
@@ -125,10 +132,10 @@ class Machine(Builder):
         return self.shuffle([function(*piece).held() for piece in pieces], range(width))
 
     def opaque(self, value: Value) -> Value:
-        """The same word, or vector of floats. LLVM does not see how it was made, and so cannot make it another way."""
-        if value.lanes == 1:
-            return self.call("opaque", "int64", value).held()
-        return self.intrinsic("arithmetic.fence", value).held() if value.is_float else value
+        """The same floats, or word. LLVM does not see how it was made, and so cannot make it another way."""
+        if value.is_float:
+            return self.intrinsic("arithmetic.fence", value).held()
+        return self.call("opaque", "int64", value).held() if (value.dtype, value.lanes) == ("int64", 1) else value
 
     def pin(self, *values: Value) -> None:
         """Has values computed here. LLVM would wait until they are needed, and keep all their operands until then."""
@@ -168,6 +175,17 @@ class Machine(Builder):
             for k in (k for k in range(len(turned)) if not k & half):
                 turned[k], turned[k + half] = self.exchange(turned[k], turned[k + half], half)
         return turned
+
+    def columns(self, pieces: Sequence[Value]) -> list[Value]:
+        """For each position of the pieces, a vector with a lane from each. Joining them first saves exchanges."""
+        side = pieces[0].lanes
+        return self.transposed([self.shuffle(pieces[k::side], range(len(pieces))) for k in range(side)])
+
+    def pieces(self, columns: Sequence[Value], width: int) -> list[Value]:
+        """The inverse of `columns`."""
+        vectors, side = self.transposed([column.spread(width) for column in columns]), len(columns)
+        vectors = [*map(self.opaque, vectors)]  # Or the last exchange is done twice, at half the width.
+        return [self.shuffle([vector], range(at, at + side)) for at in range(0, width, side) for vector in vectors]
 
     def ramp(self, start: Value, lanes: int) -> Value:
         if lanes == 1:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from scanfold.codegen.builder import Value
+from scanfold.codegen.cpu.chunks import Chunked
 from scanfold.codegen.cpu.functions import CpuArithmetic
 from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.packs import in_packs
@@ -82,7 +83,7 @@ class Nests:
                 self._collapse(partials, at)
 
     def line(self, stage: Stage, point: Point) -> None:
-        Line(self, stage, point).run()
+        (Chunked if self.tiling.in_chunks(stage) else Line)(self, stage, point).run()
 
     def _collapse(self, partials: Partials, at: dict[str, Value]) -> None:
         machine, axis, side = self.arithmetic.builder, partials.axis, partials.side
@@ -102,12 +103,13 @@ class Nests:
     def add_to_total(self, job: Reduce, state: Fields, point: Point) -> None:
         total = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
         for field, value in self.arithmetic.merge(job.fold.merge, total, state).items():
-            self.scratch.store(job.carry[field], point, value)
+            # LLVM would store a maximum with a mask, which AVX2 can take tens of cycles for.
+            self.scratch.store(job.carry[field], point, self.arithmetic.builder.opaque(value))
 
     def vectors(
-        self, stage: Stage, point: Point, body: Callable[[Point], None], between: Callable[[], None] | None = None
+        self, stage: Stage, point: Point, body: Callable[[Point], None], wide: Callable[[Value], None] | None = None
     ) -> None:
-        """Runs `body` on each vector along the stage's lane axis, and `between` after each run of them."""
+        """Runs `body` on each vector along the stage's lane axis. `wide` does the whole ones, given their number."""
         assert stage.lane is not None
         machine, lane, width = self.arithmetic.builder, stage.lane, self.tiling.width(stage)
         extent, backward = self.extent[lane], bool(stage.reverse) and stage.serial == lane
@@ -127,7 +129,7 @@ class Nests:
 
         def wide_vectors() -> None:
             if whole.known != 0:
-                self.count(whole, backward, lambda number: run(number * width, width), between)
+                wide(whole) if wide else self.count(whole, backward, lambda number: run(number * width, width), None)
 
         def narrow_vectors() -> None:
             if narrow < width:

@@ -230,7 +230,7 @@ class Pack(Line):
             self.watch.take(job, elements)
             return
         with nullcontext() if job.fold in self.watch.folds else self.machine.unless_known(~self.repeated):
-            state = self._halved(job.fold.merge, self._padded(job, elements, point), 1, self.rows)
+            state = self._halved(job.fold.merge, self._padded(job, elements, point), 1, self.width, self.rows)
             self.nests.add_to_total(job, state, self.across)
 
     def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:

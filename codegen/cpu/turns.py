@@ -100,16 +100,6 @@ class _Turned(Line):
             yield from (self._piece(array, lane, start) for lane in range(_FROM_ONE_ADDRESS))
             start = self.machine.opaque(start + self._gap(array) * _FROM_ONE_ADDRESS)
 
-    def _columns(self, pieces: list[Value]) -> list[Value]:
-        """Vectors are put together from narrow pieces, which leaves fewer lanes to exchange."""
-        shuffle = partial(self.machine.shuffle, picks=range(self.width))
-        return self.machine.transposed([shuffle(pieces[k :: self.side]) for k in range(self.side)])
-
-    def _pieces(self, columns: list[Value]) -> list[Value]:
-        vectors, side = self.machine.transposed([column.spread(self.width) for column in columns]), self.side
-        vectors = [*map(self.machine.opaque, vectors)]  # Or the last exchange is done twice, at half the width.
-        return [self.machine.shuffle([v], range(at, at + side)) for at in range(0, self.width, side) for v in vectors]
-
     def _whole_pieces(self, end: Value) -> None:
         """A piece is written once the next one has been read, so its stores need not wait for a scan."""
         machine, arrays, side = self.machine, self.nests.arrays, self.side
@@ -119,7 +109,7 @@ class _Turned(Line):
 
         def write(column: Value) -> None:
             for array, variables in late.items():
-                pieces = self._pieces([variable.get() for variable in variables])
+                pieces = machine.pieces([variable.get() for variable in variables], self.width)
                 for own, piece in zip(self._each_piece(array, column), pieces, strict=True):
                     arrays.store(array, {None: piece}, own)
 
@@ -127,7 +117,7 @@ class _Turned(Line):
             column, columns = machine.opaque(number * side), {}
             for node in self.inputs:
                 pieces = [arrays.load(node.array, None, own) for own in self._each_piece(node.array, column)]
-                columns[node] = self._columns(pieces)
+                columns[node] = machine.columns(pieces)
                 machine.pin(*columns[node])
             with machine.when(~column.equals(first)):
                 write(column - step)
@@ -154,7 +144,7 @@ class _Turned(Line):
                 spare.store(0, machine.const(0, spare.dtype, side * width))
             with machine.loop(lanes, "lane") as lane:
                 spare.store(lane * side, arrays.load(node.array, None, self._piece(node.array, lane, column, count)))
-            for k, vector in enumerate(self._columns([spare.load(lane * side, side) for lane in range(width)])):
+            for k, vector in enumerate(machine.columns([spare.load(lane * side, side) for lane in range(width)])):
                 spare.store(k * width, vector)
 
         def step(k: Value) -> None:
@@ -165,7 +155,7 @@ class _Turned(Line):
         self.nests.count(count, self.backward, step, None)
         for array in self.results:
             spare = spares[array]
-            for at, piece in enumerate(self._pieces([spare.load(k * width, width) for k in range(side)])):
+            for at, piece in enumerate(machine.pieces([spare.load(k * width, width) for k in range(side)], width)):
                 spare.store(at * side, piece)
             with machine.loop(lanes, "lane") as lane:
                 arrays.store(array, {None: spare.load(lane * side, side)}, self._piece(array, lane, column, count))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy import special
-from support.backends import assert_close, normal
+from support.backends import assert_close, normal, varied_schedules
 
 import scanfold as sf
 from scanfold.ops.cumulative import add
@@ -42,6 +42,19 @@ def test_short_rows_are_written_in_step_with_the_next_block(name, tile, streamin
         assert_close(compiled(x, out=memory[:-1, :length]), OUTSIDE[name](x.astype(float), -1))
         memory[:-1, :length] = 7
         assert (memory == 7).all()
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_product_of_mild_factors_shrinks_out_of_range_and_grows_back(reverse):
+    multiply = sf.operator(identity=1)(lambda left, right: left * right)
+
+    @sf.kernel("r n -> r")
+    def product(x):
+        return multiply.reduce(x, over="n")
+
+    x = np.float32([[0.25] * 200 + [1.0625] * 4573] * 3)[:, :: -1 if reverse else 1].copy()
+    for schedule in varied_schedules("cpu", product, x, most=3):
+        np.testing.assert_allclose(product.compile(x, schedule=schedule)(x), x.astype(float).prod(-1), rtol=1e-4)
 
 
 def test_a_host_that_only_fills_buffers_writes_nothing_past_a_row():
