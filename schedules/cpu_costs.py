@@ -126,7 +126,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     if tiling.turned:
         crowded = staged and on_chip and _level(on_chip + sum(tile.values()))
         compute += 40 + (0.035 * sum(tile.values()) if crowded else 0)
-        traffic *= 1.6 if home == _MEMORY else 1.17  # Many rows are begun at once.
+        traffic *= 1.2 + tiling.target.vector_bytes / 160 if home == _MEMORY else 1.17  # Many rows are begun at once.
     if tiling.overlap:
         hidden = 0.15 * min(compute, traffic)
         compute, traffic = compute - hidden, traffic - hidden

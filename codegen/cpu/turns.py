@@ -23,7 +23,7 @@ from scanfold.schedules.stages import Reduce, Scan, Stage, Write
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
 
-_SHORTEST_RUN = 32
+_LEAST_IN_RUNS = 512  # Positions, in all the lanes of a register.
 _LONGEST_RUN = 176  # Those of all lanes and arrays, and the next ones, should stay in the first cache.
 _FROM_ONE_ADDRESS = 4
 
@@ -46,7 +46,7 @@ def in_runs(nests: Nests, stage: Stage) -> Value:
     most = machine.const(1, "int64")
     for _ in doublings(tiling.schedule.block // width):
         run = (nests.extent[sweep] * most).held("run")
-        poor = (run < _SHORTEST_RUN) | (run % tiling.piece(stage) > 0)
+        poor = (run * tiling.register_lanes < _LEAST_IN_RUNS) | (run % tiling.piece(stage) > 0)
         most = machine.select(poor & (run * 2 <= _LONGEST_RUN), most * 2, most).held("most")
     done = machine.variable(machine.const(0, "int64"), "done")
     with machine.repeat_while(dense & (done.value + width <= nests.extent[axis])):
