@@ -68,6 +68,9 @@ _LOG_TO_TWO = (
 _ATANH = tuple(2 / (2 * k + 3) for k in range(11))  # (2 atanh(s) - 2 s) / s^3 in s^2, for |s| <= 1 / 5
 _SINE = (-0.166666597, 0.00833306462, -0.000198094756, 2.60548154e-06)  # (sin(r) - r) / r^3 in r^2, for |r| <= pi / 2
 _PI = (3.141592651605606, 1.9841871593610808e-09)  # The first part has 28 bits.
+_EXP_OF_EIGHTH = (1.00000005, 0.500065037, 0.166642889)  # As `_Format.exp` and `exp2`, on an eighth of the range.
+_EXP2_OF_EIGHTH = (0.693147214, 0.24025763, 0.0554962216)
+_EIGHTHS = tuple(round((2 ** (j / 8) - 1 - j / 8) * 2**23) for j in range(8))  # From the mantissa j / 8 to 2^(j / 8).
 _HEADROOM = 60  # How many powers of two `_small_exp` moves from its polynomial to its scale.
 
 
@@ -196,12 +199,16 @@ class CpuArithmetic(Arithmetic):
 
     def _small_exp(self, x: Value, base_two: bool) -> Value:
         """The scale is always a normal number, so one product rounds to a subnormal."""
-        form = _FORMATS[x.dtype]
-        word, _, rest = self._reduce(x, form.bias + _HEADROOM, base_two)
-        tiny = _polynomial(
-            rest, [coefficient * 2.0**-_HEADROOM for coefficient in (1, *(form.exp2 if base_two else form.exp))]
-        )
-        return tiny * (word << form.mantissa).bits_as(x.dtype)
+        form, in_eighths = _FORMATS[x.dtype], x.dtype == "float32" and self.builder.target.arch == "x86-64-v3"
+        word, _, rest = self._reduce(x, form.bias + _HEADROOM, base_two, 8 if in_eighths else 1)
+        slope, scale = form.exp2 if base_two else form.exp, word << form.mantissa
+        if in_eighths:
+            slope, scale = (
+                _EXP2_OF_EIGHTH if base_two else _EXP_OF_EIGHTH,
+                (word << 20) + self.builder.pick(_EIGHTHS, word),
+            )
+        tiny = _polynomial(rest, [coefficient * 2.0**-_HEADROOM for coefficient in (1, *slope)])
+        return tiny * scale.bits_as(x.dtype)
 
     def _exp_of_minus_abs(self, x: Value) -> Value:
         negative = self.builder.intrinsic("copysign", x, self.builder.const(-1, x.dtype, x.lanes))

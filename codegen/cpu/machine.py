@@ -111,6 +111,11 @@ class Machine(Builder):
         name = f"x86.avx512.vpermi2var.{_PACKED[dtype]}.512"
         return self._by_registers(lambda part: self.intrinsic(name, low, part, high), index)
 
+    def pick(self, table: Sequence[int], index: Value) -> Value:
+        """AVX2 only. The table fills one register, and the low bits of the 32 in `index` choose from it."""
+        entries = self.shuffle([self.const(entry, "int32") for entry in table], range(len(table)))
+        return self._by_registers(lambda part: self.intrinsic("x86.avx2.permd", entries, part), index).to(index.dtype)
+
     def permute(self, value: Value, source: Value) -> Value:
         """AVX-512 only. A shuffle of one register of float32, by lanes that are chosen at run time."""
         return self.intrinsic("x86.avx512.permvar.sf.512", value, source).held()

@@ -75,10 +75,11 @@ def test_float64_is_within_four_ulp_across_the_range(name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_exp_has_the_same_bits_in_a_vector_of_any_width(dtype):
+@pytest.mark.parametrize("name", ["exp", "exp of -|x|"])
+def test_exp_has_the_same_bits_in_a_vector_of_any_width(name, dtype):
     x = np.random.default_rng(0).uniform(-110, 90, 64).astype(dtype)
     widths = [sf.CpuSchedule("n", tile=tile, unroll=4) for tile in (1, 2, 4, 8, 64)]
-    assert len({function.compile(x, name="exp", schedule=s)(x, name="exp").tobytes() for s in widths}) == 1
+    assert len({function.compile(x, name=name, schedule=s)(x, name=name).tobytes() for s in widths}) == 1
 
 
 @pytest.mark.slow
