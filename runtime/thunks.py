@@ -7,7 +7,7 @@ then it allocates and launches. Its source holds only names made here: every val
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import combinations, product
 from types import CodeType
 from typing import Any
@@ -115,6 +115,17 @@ class _Source:
     def call(self, function: Callable[..., object], *arguments: str) -> str:
         return f"{self.value(function)}({', '.join(arguments)})"
 
+    def lazy_call(self, make: Callable[[], Run], *arguments: str) -> str:
+        """Only the way that a call takes is compiled."""
+        namespace = self.namespace
+
+        def first(*addresses: int | float) -> None:
+            namespace[name] = make()
+            namespace[name](*addresses)
+
+        name = self.value(first)
+        return f"{name}({', '.join(arguments)})"
+
 
 def thunk(
     spec: Spec,
@@ -173,14 +184,14 @@ def thunk(
         )
         tests = [test for argument, result in pairs if (test := source.overlap(*argument, *result))]
         bump = [source.changed(name) for name, item in given if is_tensor(item)]
-        direct = source.call(_lazily(lambda: bind(spec.problem(described, outs))), *addresses, *places)
+        direct = source.lazy_call(lambda: bind(spec.problem(described, outs)), *addresses, *places)
         source.lines.append(f"if not ({' or '.join(tests) or 'False'}): {'; '.join([direct, *bump, 'return out'])}")
     # The CPU's code copies a result of the usual layout by itself. torch's copy would wake threads that compete.
     aside = [at for at in outs if sets_aside and outs[at] == problem.results[at] and problem.device == "cpu"]
     fresh = {at: source.fresh(result) for at, result in problem.results.items() if at not in aside}
     addresses += [fresh[at][1] if at in fresh else places[number] for number, at in enumerate(problem.results)]
     through = partial(bind, replace(problem, aside=tuple(map(result_name, aside))))
-    source.lines.append(source.call(through() if updated else _lazily(through), *addresses))
+    source.lines.append(source.call(through(), *addresses) if updated else source.lazy_call(through, *addresses))
     for (name, item), at in zip(written, outs, strict=True):
         if at in fresh:
             source.lines.append(source.call(outputs.fill, name, fresh.pop(at)[0]))
@@ -188,9 +199,3 @@ def thunk(
             source.lines.append(source.changed(name))
     source.lines.append(f"return {'out' if out is not None else ', '.join(name for name, _ in fresh.values()) or '()'}")
     return source.function()
-
-
-def _lazily(make: Callable[[], Run]) -> Run:
-    """Only the way that a call takes is compiled."""
-    made = cache(make)
-    return lambda *addresses: made()(*addresses)
