@@ -12,12 +12,14 @@ from scanfold.dsl.ir import (
     Merge,
     Node,
     Operand,
+    State,
     apply,
     cast,
     const,
     is_const,
     is_map,
     rewrite,
+    substitute,
     walk,
     where,
 )
@@ -125,6 +127,23 @@ def widened(fold: Fold) -> Fold:
 
     merge = replace(fold.merge, results=widen(rewrite(fold.merge.results, rule)), identity=widen(fold.merge.identity))
     return Fold(merge, fold.axis, widen(fold.elements), widen(fold.initial), fold.reverse)
+
+
+def with_wide_nests(roots: Sequence[Node]) -> tuple[Node, ...]:
+    """A reduction with gains over several axes is widened, or the product of one line could leave float32's range."""
+
+    def inner(fold: Fold) -> Fold | None:
+        if isinstance(first := fold.elements[0], State) and fold.elements == first.fold.states("final"):
+            return first.fold if first.fold.merge == fold.merge else None
+        return None
+
+    def widen(fold: Fold) -> Fold:
+        below = inner(fold)
+        return replace(widened(fold), elements=widen(below).states("final")) if below else widened(fold)
+
+    states = (node for node in walk(roots) if isinstance(node, State) and inner(node.fold))
+    nested = (state for state in states if gains(state.fold.merge, [state.field]))
+    return substitute(roots, {state: cast(replace(state, fold=widen(state.fold)), state.dtype) for state in nested})
 
 
 def lifted(merge: Merge, elements: Sequence[Node], leader: Node) -> tuple[Node, ...]:

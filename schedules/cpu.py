@@ -29,6 +29,7 @@ _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16
 _TURNED_BLOCKS = (32, 64, 128, 256)
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
+_CHUNKED_SPAN = 16  # Float32 products have at most 8 gains there. The rest of the range is left to the state.
 _STREAMING_BYTES = 1 << 22
 
 
@@ -169,7 +170,7 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
     lanes = target.vector_bytes // 4 * schedule.unroll if schedule.lanes == launch.sweep else 1
     lanes = min(lanes, schedule.tile)
     if has_chunks(launch, schedule, target) and not any(n.dtype == "float64" and n.axes for n in launch.nodes):
-        lanes = max(schedule.unroll, lanes // schedule.unroll)  # Beyond a chunk or a register, products are in float64.
+        lanes = min(lanes, _CHUNKED_SPAN)
     narrow = 0
     if turned := turned_arrays(launch, schedule):
         launch, narrow = replace(launch, turned=turned), schedule.tile
@@ -196,7 +197,7 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int)
         fast = rewrites.widen_where(fast, lambda fold: algebra.is_coupled(fold.merge) and not fold.merge.commutative)
     fast = cpu_rewrites.with_bounded_exps(fast, launch)
     fast = cpu_rewrites.with_narrow_positions(fast) if short else fast
-    # The float64 states of parts have the range for any product of float32 gains, but not of float64 ones.
+    # The float64 states of parts have far more range than float32 data needs, but no more than float64 data.
     unbounded = split and any(
         isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )

@@ -230,7 +230,7 @@ class Tiling:
         stages = (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and self.in_chunks(nest))
         return {job.fold: chunks_of(job) for stage in stages for job in stage.jobs if isinstance(job, Scan)}
 
-    def held(self, stage: Stage) -> int:
+    def kept_width(self, stage: Stage) -> int:
         """How many lanes the states of a stage's reductions have: one register's, where the rest of it needs more."""
         busy = self.target.vector_registers <= _FEW_REGISTERS and operations(stage) >= _HOST_OPERATIONS
         narrow = self.in_chunks(stage) or (busy and self.pack(stage) == 1)

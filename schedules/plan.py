@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from scanfold.dsl.ir import Fold, Input, Node, Program, State, Store, plain_merge, rewrite, substitute, total, walk
+from scanfold.schedules.algebra import with_wide_nests
 from scanfold.schedules.launches import Launch, Sizes, Split, volume, workspace_array
 
 INNER_LIMIT = 512  # The longest axis that may stay on chip.
@@ -30,7 +31,8 @@ def grade(size: int) -> int:
 
 def plan(program: Program, sizes: Sizes) -> tuple[Launch, ...]:
     planner = _Planner(program, sizes)
-    planner.place(program.stores)
+    values = with_wide_nests([store.value for store in program.stores])
+    planner.place([replace(store, value=value) for store, value in zip(program.stores, values, strict=True)])
     return tuple(planner.launches)
 
 

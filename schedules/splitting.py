@@ -7,8 +7,6 @@ from scanfold.dsl.ir import Fold, Input, Node, State, Store, View, cast, digest,
 from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo, Split, workspace_array
 
-_ENDS: tuple[View, ...] = ("before", "final")
-
 
 def split_sweep(launch: Launch, span: int, wide: bool = False) -> list[Launch]:
     """Launches that together do the work of `launch`, with `span` positions of the sweep to a row.
@@ -46,13 +44,10 @@ def split_sweep(launch: Launch, span: int, wide: bool = False) -> list[Launch]:
             for field, node in enumerate(across.elements)
         )
         across = replace(across, elements=totals)
-        before, final = (
-            [cast(state, own.dtype) for state, own in zip(across.states(view), merge.identity, strict=True)]
-            for view in _ENDS
-        )
+        final = [cast(state, own.dtype) for state, own in zip(across.states("final"), merge.identity, strict=True)]
         starts = list(merge.identity)
         for field in merge.closure(launch.used_fields(fold), ("left",)) if fold in launch.scans else ():
-            starts[field] = spill(merging[level], before[field], True)
+            starts[field] = cast(spill(merging[level], State(across, field, "before"), True), starts[field].dtype)
         resumed = Fold(merge, fold.axis, elements, tuple(starts), fold.reverse)
         views: tuple[View, ...] = ("before", "after")
         for field in live:

@@ -257,7 +257,9 @@ class _Stager:
             dtype = "float64" if index in wide else merge.identity[index].dtype
             carry[index] = self._buffer(dtype, domain - {fold.axis}, stage.lane)
             if fold.axis == sweep:
-                self._fill(carry[index], fold.initial[index])
+                start = fold.initial[index]  # A part may start from a state that only float64 can hold.
+                exact = self.launch.split and is_map(start, "cast") and start.args[0].dtype == dtype
+                self._fill(carry[index], start.args[0] if exact else start)
             else:
                 self._fill_before(stage, carry[index], fold.initial[index])
                 self.kept[State(fold, index, "final")] = [(carry[index], stage)]

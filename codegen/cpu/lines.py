@@ -32,7 +32,7 @@ class Line:
         self.nests, self.stage, self.point = nests, stage, point
         self.arithmetic, self.machine, self.scratch = nests.arithmetic, nests.arithmetic.builder, nests.scratch
         self.along = stage.lane is not None and stage.lane == stage.serial
-        self.width, self.held = nests.tiling.width(stage), nests.tiling.held(stage)
+        self.width, self.kept_width = nests.tiling.width(stage), nests.tiling.kept_width(stage)
         self.running = [job for job in stage.jobs if isinstance(job, Scan | Reduce) and job.fold.axis == stage.serial]
         self.registers: dict[int, dict[int, Variable]] = {}
 
@@ -160,7 +160,7 @@ class Line:
 
     def _identity(self, job: Scan | Reduce) -> dict[int, Value]:
         identity = self.arithmetic.identity(job.fold.merge, job.carry)
-        return {field: value.spread(self.held) for field, value in identity.items()}
+        return {field: value.spread(self.kept_width) for field, value in identity.items()}
 
     def _state(self, job: Scan | Reduce) -> dict[int, Value]:
         return {field: variable.get() for field, variable in self.registers[id(job)].items()}
@@ -179,11 +179,11 @@ class Line:
         if job.fold.axis != self.stage.lane:
             self.nests.add_to_total(job, state, point)
         elif partials and (buffers := next((fields for own, fields in partials.buffers if own is job), None)):
-            for field, value in self._halved(merge, state, partials.side, self.held).items():
+            for field, value in self._halved(merge, state, partials.side, self.kept_width).items():
                 self.scratch.store(buffers[field], Point(point.at, partials.lane, partials.side), value)
         else:
-            lanes = VectorLanes(self.machine, min(self.held, 4))
-            state = self._halved(merge, state, lanes.width, self.held)
+            lanes = VectorLanes(self.machine, min(self.kept_width, 4))
+            state = self._halved(merge, state, lanes.width, self.kept_width)
             state = reduce_lanes(lanes, partial(self.arithmetic.merge, merge), state)
             self.nests.add_to_total(job, {f: self.machine.shuffle([v], [0]) for f, v in state.items()}, point.scalar())
 
@@ -298,14 +298,19 @@ class Line:
         if job.fold.axis != self.stage.serial:
             self._add_to_total(job, elements, point)
         elif point.width == self.width:
-            if self.held < self.width:
-                elements = self._halved(job.fold.merge, elements, self.held, self.width)
+            if self.kept_width < self.width:
+                elements = self._halved(job.fold.merge, elements, self.kept_width, self.width)
             self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
         else:  # A narrow vector goes to the first lanes.
-            state, runs = self._state(job), (range(at, at + point.width) for at in range(0, self.held, point.width))
+            state, runs = (
+                self._state(job),
+                (range(at, at + point.width) for at in range(0, self.kept_width, point.width)),
+            )
             pieces: list[Fields] = [{field: shuffle([value], run) for field, value in state.items()} for run in runs]
             pieces[0] = self.arithmetic.merge(job.fold.merge, pieces[0], elements)
-            self._assign(job, {f: shuffle([p[f].spread(point.width) for p in pieces], range(self.held)) for f in state})
+            self._assign(
+                job, {f: shuffle([p[f].spread(point.width) for p in pieces], range(self.kept_width)) for f in state}
+            )
 
     def _scan_in_order(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
         before = self._state(job)

@@ -258,3 +258,14 @@ def test_half_precision_is_rounded_once_and_to_nearest(backend, dtype, axis):
 def test_a_users_softmax_of_integers_does_not_wrap(backend, dtype):
     x = np.array([[1, 2, 3], [max(np.iinfo(dtype).min, -128), 127, 126]], dtype)
     assert_close(run(backend, textbook_softmax, x, -1), scipy.special.softmax(x.astype(float), -1), 1e-6)
+
+
+@everywhere
+def test_a_product_over_several_axes_keeps_the_range_of_each_line(backend):
+    @sf.kernel("r d h w -> r")
+    def volume(x):
+        return sf.prod(x, over="d h w")
+
+    x = np.ones((2, 3, 5, 31), np.float32)
+    x[:, 0, 0, :20], x[:, 1, 1, :10], x[:, 2, 2, :10] = 2.0**-10, 2.0**10, 2.0**10
+    assert (run(backend, volume, x) == 1).all()

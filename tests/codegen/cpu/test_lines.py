@@ -57,6 +57,14 @@ def test_a_product_of_mild_factors_shrinks_out_of_range_and_grows_back(reverse):
         np.testing.assert_allclose(product.compile(x, schedule=schedule)(x), x.astype(float).prod(-1), rtol=1e-4)
 
 
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_part_starts_from_a_state_below_the_range_of_float32(streaming):
+    x = np.ones((1, 1 << 16), np.float32)
+    x[0, 16384 - 250 : 16384], x[0, 16384 : 16384 + 250] = 0.5, 2
+    schedule = sf.CpuSchedule("n", "_0", unroll=2, split=16384, streaming=streaming)
+    assert (sf.ops.cumprod.compile(x, schedule=schedule)(x)[0, 17000:] == 1).all()
+
+
 def test_a_host_that_only_fills_buffers_writes_nothing_past_a_row():
     @sf.kernel("r n -> r n")
     def shares(x):
