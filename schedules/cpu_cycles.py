@@ -179,6 +179,6 @@ def tile_cycles(tiling: Tiling, sweep: Sweep, extents: Sizes, sizes: Sizes) -> f
     cycles, length = sum(nest_cycles(tiling, nest, extents, sizes) for nest in sweep.body), extents[tiling.launch.sweep]
     if (joined := join(tiling)) and length > GRADED:  # Some of these lengths are not joined.
         return (cycles + _pack_cycles(tiling, joined.stage, extents, joined)) / 2
-    if joined and length % EVEN_ROW and (length <= joined.longest or tiling.schedule.streaming):
+    if joined and length % EVEN_ROW and (length <= joined.longest or joined.streams):
         return _pack_cycles(tiling, joined.stage, extents, joined)
     return cycles

@@ -25,7 +25,7 @@ _NEVER = 1 << 30
 
 def can_join(nests: Nests, join: Join) -> Value:
     axis, sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
-    pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & nests.tiling.schedule.streaming)
+    pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & join.streams)
     dense = (nests.arrays.is_dense(array, axis, sweep) for array in join.arrays)
     return reduce(operator.and_, dense, pays & (nests.extent[sweep] % EVEN_ROW > 0)).held()
 
@@ -34,7 +34,8 @@ def joined_rows(nests: Nests, join: Join) -> Value:
     """Gives how many rows of the block are done: those of whole runs, or none if the checks have found something."""
     machine, tiling, stage = nests.arithmetic.builder, nests.tiling, join.stage
     axis, sweep, width = tiling.schedule.rows or "", tiling.launch.sweep, tiling.register_lanes
-    nests, lanes = replace(nests, arrays=nests.arrays.joined()), VectorLanes(machine, width, join.runs)
+    nests = replace(nests, arrays=nests.arrays.joined()) if join.streams else nests
+    lanes = VectorLanes(machine, width, join.runs)
     watch, reverse = Watch(nests, stage, lanes, machine.const(width, "int64")), bool(stage.reverse)
     carries = {
         job.fold: {
