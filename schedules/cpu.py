@@ -201,7 +201,9 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int)
     unbounded = split and any(
         isinstance(node, Input) and node.dtype == "float64" and node.axes for node in launch.nodes
     )
-    fast = hazards.checked(fast, launch, None if unbounded else max(lanes, 2 if split else 1), narrow=narrow)
+    fast = hazards.checked(
+        fast, launch, None if unbounded else max(lanes, 2 if split else 1), narrow=narrow, split=split > 0
+    )
     fast = _with_quicker_exps(fast) if split else fast  # The parts do not show where a maximum came from.
     parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)

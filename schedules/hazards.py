@@ -33,17 +33,21 @@ _KEEP_INFINITY = ("add", "sub", "mul", "neg")  # With an operand that is not fin
 _HARMLESS_GROWTH = 2**16  # What all steps lose to underflow, times this, is still less than the least normal number.
 
 
-def checked(fast: Launch, original: Launch, span: int | None, wide: bool = False, narrow: int = 0) -> Launch:
+def checked(
+    fast: Launch, original: Launch, span: int | None, wide: bool = False, narrow: int = 0, split: bool = False
+) -> Launch:
     """`fast`, which redoes as `original` each row that is suspect.
 
     span:    the most elements whose product is formed apart from the carry: 1 for a serial sweep, None for any number.
     wide:    whether the partial states of float32 folds are merged in float64, whose range then covers underflow.
     narrow:  if not 0, a serial sweep of up to so many steps keeps float32 carries, where the loop has wider ones.
+    split:   whether parts are reduced apart, though `span` does not say so.
 
     Call it before `rewrites.leader_first` and `rewrites.field_by_field`, whose safety it provides.
     """
     doubts = [doubt for fold in fast.folds for doubt in _doubts(fast, fold, span, wide)]
     doubts += [doubt for fold in fast.folds if narrow for doubt in _out_of_range(fast, fold, narrow)]
+    doubts += [doubt for fold in fast.folds if split for doubt in _vanished(fast, fold)]
     if not doubts:
         return fast
     inner = [axis for axis, _ in fast.inner]
@@ -99,6 +103,13 @@ def _out_of_range(launch: Launch, fold: Fold, steps: int) -> Iterator[Node]:
                 yield (extreme("fmax", apply("abs", gain), fold.axis, harmless) > harmless) & underflows
             elif abs(gain.value) > harmless:
                 yield underflows
+
+
+def _vanished(launch: Launch, fold: Fold) -> Iterator[Node]:
+    """The product of one part can underflow even in float64, where the others would have made up for it."""
+    for field in launch.used_fields(fold) if fold.merge.commutative and fold not in launch.scans else ():
+        for gain in _varying_gains(fold, (field,)):
+            yield (extreme("fmax", gain, fold.axis) > 1) & apply("eq", State(fold, field, "final"), 0)
 
 
 def _compared_fields(results: tuple[Node, ...]) -> list[int]:

@@ -65,6 +65,16 @@ def test_a_part_starts_from_a_state_below_the_range_of_float32(streaming):
     assert (sf.ops.cumprod.compile(x, schedule=schedule)(x)[0, 17000:] == 1).all()
 
 
+def test_the_product_of_one_part_is_below_the_range_of_float64():
+    @sf.kernel("r n -> r")
+    def product(x):
+        return sf.prod(x, over="n")
+
+    x = np.ones((1, 1 << 14), np.float32)
+    x[0, :660], x[0, 4096 : 4096 + 1320], x[0, 8192 : 8192 + 660] = 2, 0.5, 2
+    assert product.compile(x, schedule=sf.CpuSchedule("n", "r", unroll=2, split=4096))(x) == 1
+
+
 def test_a_host_that_only_fills_buffers_writes_nothing_past_a_row():
     @sf.kernel("r n -> r n")
     def shares(x):
