@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import permutations
 
 from scanfold.dsl.ir import (
     Const,
@@ -112,6 +113,20 @@ def is_well_conditioned(merge: Merge, fields: tuple[int, ...]) -> bool:
     """Whether none of these fields can magnify the rounding of another, as a variance does that of its mean."""
     drifting = accumulating(merge).intersection(merge.closure(fields, ("left",)))
     return bool(merge.leader) or all(drifting.intersection(merge.closure([f], ("left",))) == {f} for f in drifting)
+
+
+@lru_cache(maxsize=256)
+def needs_wide_tree(merge: Merge) -> bool:
+    """Whether float32 would lose too much out of order: in a product of matrices, or in moments about a mean.
+
+    Moments are rational, and not affine, in another field that drifts.
+    """
+    if not merge.commutative:
+        return is_coupled(merge)
+    results, drifting = unguarded(merge.results), accumulating(merge)
+    if merge.leader or any(is_map(node, "exp", "exp2") for node in walk(results)):
+        return False
+    return any(affine_form(results[field], merge.left[other]) is None for field, other in permutations(drifting, 2))
 
 
 def widened(fold: Fold) -> Fold:

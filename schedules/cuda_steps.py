@@ -81,17 +81,12 @@ def _launches(launch: Launch, row: str, span: int, apart: int | None, wide: bool
         fast = rewrites.field_by_field(rewrites.without_scan_leaders(hazards.checked(fast, launch, apart, wide)))
         # States keep their own precision in a workspace, so there they are widened as a whole.
         fast = rewrites.widen_where(
-            fast, lambda fold: _is_ill_conditioned(fold) or (row == "split" and wide and _has_gains(fold))
+            fast, lambda fold: algebra.needs_wide_tree(fold.merge) or (row == "split" and wide and _has_gains(fold))
         )
     else:
         fast = hazards.checked(fast, launch, 1)
     fast = rewrites.leader_first(fast) if row == "held" else fast
     return tuple(_chained(fast, span) if row == "chained" else split_sweep(fast, span) if span else [fast])
-
-
-@lru_cache(maxsize=256)
-def _is_ill_conditioned(fold: Fold) -> bool:
-    return algebra.is_coupled(fold.merge) and not fold.merge.commutative
 
 
 @lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ from scanfold.schedules.passes import Pass
 Axes = frozenset[str]
 Tally = Mapping[Axes, Work]  # Work that is done once at each point of some axes.
 _SHUFFLE_WAIT, _BARRIER_WAIT = 30, 80  # Cycles.
+_LONG_DIVISION = 32  # The registers that leave ptxas room for a merge that divides in float64.
 
 
 def _tally(nodes: Iterable[Node], launch: Launch) -> Tally:
@@ -222,6 +223,8 @@ class Trip:
             self.each_round += led or merge * sweep.count
             self.once += step * steps + self._exchange(fold, merge, words)
             self.registers += words * (1 if launch.inner else 2)
+            divides = any(is_map(node, "div") and node.dtype == "float64" for node in walk(fold.merge.results))
+            self.registers += _LONG_DIVISION * divides
         elif alone and not tiling.levels:
             self.each_round += serial * sweep.count
             self.waits += (8 if wide else 4) * sweep.count / max(carried, 1)

@@ -7,7 +7,7 @@ import scipy.signal
 import scipy.special
 from support.backends import assert_close, everywhere, normal, on_the_cpu, run, runners, slow, with_schedules
 from support.loops import affine_loop, selective_scan_loop
-from support.operators import affine, greatest, matrix, online
+from support.operators import affine, greatest, matrix, moments, online
 
 import scanfold as sf
 
@@ -269,3 +269,22 @@ def test_a_product_over_several_axes_keeps_the_range_of_each_line(backend):
     x = np.ones((2, 3, 5, 31), np.float32)
     x[:, 0, 0, :20], x[:, 1, 1, :10], x[:, 2, 2, :10] = 2.0**-10, 2.0**10, 2.0**10
     assert (run(backend, volume, x) == 1).all()
+
+
+@sf.operator(identity=(0, 0, 0), invariant=lambda state: state[0] > 0)
+def pooled(left, right):
+    """`moments`, with each side's distance from the pooled mean."""
+    (n1, mean1, squares1), (n2, mean2, squares2) = left, right
+    mean = (n1 * mean1 + n2 * mean2) / (n1 + n2)
+    return n1 + n2, mean, squares1 + squares2 + n1 * (mean1 - mean) ** 2 + n2 * (mean2 - mean) ** 2
+
+
+@everywhere
+@pytest.mark.parametrize("operator", [moments, pooled], ids=["moments", "pooled"])
+def test_a_users_variance_about_a_large_mean(backend, operator):
+    @sf.kernel("r n -> r")
+    def spread(x):
+        return operator.reduce((1, x, 0), over="n")[2]
+
+    x = normal(3, 700) + np.float32(1e4)
+    np.testing.assert_allclose(run(backend, spread, x), 700 * x.astype(float).var(-1), rtol=1e-6)
