@@ -41,6 +41,13 @@ class CudaArithmetic(Arithmetic):
     def product(self, a: Value, b: Value) -> Value:
         return self.builder.call("__fmul_rn" if a.dtype == "float32" else "__dmul_rn", a.dtype, a, b)
 
+    def apply(self, primitive: str, args: Sequence[Value], dtype: str) -> Value:
+        value = super().apply(primitive, args, dtype)
+        chooses = primitive in ("maximum", "minimum", "where") and dtypes.kind(value.dtype) == "int"
+        if chooses and value.known is None and dtypes.itemsize(value.dtype) <= 4:
+            return self.builder.call("sf_unfused", "int32", value.to("int32")).to(value.dtype)
+        return value
+
     def _on_floats(self, primitive: str, args: Sequence[Value]) -> Value:
         a, b = args[0], args[-1]
         if primitive in ("sub", "gap"):

@@ -94,6 +94,13 @@ template <int N, class T> SF_INLINE void sf_store_ragged(const unsigned* words, 
   for (int i = 0; i < N; ++i) sf_store(data, offset + i, sf_element<T>(words + at, i), low <= i && i < high);
 }
 
+// Changes nothing. Without it ptxas fuses an integer clamp with a test of its result, which CUDA 13.0 gets wrong for
+// sm_90: `max(min(x, 8), 0) == 8` comes out as `x <= 8`.
+SF_INLINE int sf_unfused(int x) {
+  asm("lop3.b32 %0, %0, 0, 0, 0xF0;" : "+r"(x));
+  return x;
+}
+
 // Half precision, which is `unsigned short` in memory.
 
 SF_INLINE float sf_from_bfloat16(unsigned short bits) { return __uint_as_float((unsigned)bits << 16); }

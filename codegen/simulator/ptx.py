@@ -141,6 +141,14 @@ def _barrier(instruction: _Instruction) -> str:
     return steps[instruction.modifiers[:2]]
 
 
+def _logic(instruction: _Instruction) -> str:
+    """Only the table that gives the first operand."""
+    target, source, *_, table = instruction.operands
+    if int(table, 0) != 0xF0:
+        raise _Unknown
+    return instruction.write(target, instruction.c_type, instruction.read(source, instruction.c_type))
+
+
 _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
     **dict.fromkeys(_FORMULAS, _arithmetic),
     "ld": _load,
@@ -149,6 +157,7 @@ _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
     "mov": _move,
     "mapa": _map_to_block,
     "barrier": _barrier,
+    "lop3": _logic,
 }
 
 

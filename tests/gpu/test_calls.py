@@ -45,6 +45,46 @@ def test_a_partial_product_that_overflows_does_not_reach_the_result(gpu):
     assert sf.ops.linear_recurrence(torch.full_like(b, 2), b).tolist() == [0] * 511 + [1]
 
 
+@pytest.mark.parametrize("length", [5, 133])
+def test_a_selective_scan_stops_at_the_end_of_a_ragged_tile(gpu, length):
+    """With a bias, a step past the end would change the last state, and through it every gradient."""
+    series, per_step, options = (8, 512, length), (8, 16, length), {"delta_softplus": True, "return_last_state": True}
+    inputs = [gpu.uniform(series), gpu.uniform(series, -3, 0), gpu.uniform((512, 16), -2, 0), gpu.uniform(per_step)]
+    inputs = [item.requires_grad_() for item in (*inputs, gpu.uniform(per_step, -1, 1), gpu.uniform((512,)))]
+    exact = [item.detach().cpu().double().requires_grad_() for item in inputs]
+    ours = sf.ops.selective_scan(*inputs[:5], delta_bias=inputs[5], **options)
+    (u, delta, A, B, C, bias), h, outputs = exact, 0, []
+    for t, step in enumerate(functional.softplus(delta + bias[:, None]).unbind(-1)):
+        h = torch.exp(step[..., None] * A) * h + (step * u[..., t])[..., None] * B[:, None, :, t]
+        outputs.append((h * C[:, None, :, t]).sum(-1))
+    theirs = torch.stack(outputs, -1), h
+    assert_close(ours, theirs)
+    gradients = (torch.autograd.grad(y.sum() + last.sum(), on) for (y, last), on in ((ours, inputs), (theirs, exact)))
+    assert_close(*gradients, 1e-4)
+
+
+def test_a_test_of_a_clamped_integer_survives_the_compiler(gpu):
+    @sf.kernel("n -> n")
+    def saturated(x):
+        clamped = sf.maximum(sf.minimum(x, 8), 0)
+        return sf.where(clamped == 8, 100, clamped)
+
+    x = torch.arange(-2, 14, dtype=torch.int32, device=gpu.device)
+    assert saturated(x).tolist() == [0, 0, *range(8), *[100] * 6]
+
+
+def test_a_compiled_model_trains_under_autocast(gpu):
+    def model(x, weight):
+        return sf.ops.logsumexp(sf.ops.linear_recurrence(torch.sigmoid(x @ weight), x @ weight.T, axis=1)).sum()
+
+    def gradient(function):
+        with torch.autocast(gpu.device, torch.bfloat16):
+            return torch.autograd.grad(function(x, weight), weight)
+
+    x, weight = gpu.uniform((2, 70, 24)), gpu.uniform((24, 24), -0.2, 0.2).requires_grad_()
+    assert_close(gradient(torch.compile(model, fullgraph=True, backend="aot_eager")), gradient(model), 2e-2)
+
+
 def test_a_call_follows_the_current_stream_and_replays_in_a_graph(gpu):
     x = gpu.uniform((2, 50001), 0, 1)
     expected = torch.cumsum(x.cpu().double(), -1)

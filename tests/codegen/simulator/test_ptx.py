@@ -75,7 +75,10 @@ def test_a_signed_byte_extends(apply):
     assert apply("signed_byte", np.uint32([0x1122F344]))[0] == 0xFFFFFFF3
 
 
-@pytest.mark.parametrize("instruction", ["wgmma.fence.sync.aligned", "cvt.rz.f16.f32 %0, %1", "div.rz.f32 %0, %1, %1"])
+@pytest.mark.parametrize(
+    "instruction",
+    ["wgmma.fence.sync.aligned", "cvt.rz.f16.f32 %0, %1", "div.rz.f32 %0, %1, %1", "lop3.b32 %0, %1, 0, 0, 0x0F"],
+)
 def test_an_unknown_instruction_is_refused_and_not_guessed(instruction):
     with pytest.raises(sf.ToolchainError, match="does not know the PTX instruction"):
         translate(f'asm("{instruction};" : "=r"(a) : "r"(b));')
