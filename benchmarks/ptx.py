@@ -10,6 +10,7 @@ from scipy.sparse.csgraph import breadth_first_order, connected_components
 
 _BRANCH = re.compile(r"(@!?%\w+\s+)?bra(?:\.uni)?\s+(\S+);")
 _VECTOR = re.compile(r"\b(ld|st)\.global\S*\.v([24])\.[bfsu](\d+)")
+_COPY = re.compile(r"\bcp\.async\.c[ag]\.shared\.global [^;]*, (8|16);")
 _REDO = re.compile(r"bar(?:rier)?(?:\.cta)?\.red\.or")  # All that follows this vote redoes suspect rows.
 Edges = set[tuple[int, int]]
 
@@ -20,8 +21,9 @@ def entry(ptx: str, name: str) -> str:
 
 
 def vector_bytes(text: str, verb: str) -> list[int]:
-    """The width of each global vector access; `verb` is "ld" or "st"."""
-    return [int(count) * int(bits) // 8 for found, count, bits in _VECTOR.findall(text) if found == verb]
+    """The width of each global vector access; `verb` is "ld" or "st". A copy to shared memory is a load."""
+    copies = map(int, _COPY.findall(text)) if verb == "ld" else ()
+    return [*copies, *(int(count) * int(bits) // 8 for found, count, bits in _VECTOR.findall(text) if found == verb)]
 
 
 @dataclass(frozen=True)

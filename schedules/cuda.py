@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from scanfold.dsl.errors import ArgumentError
 from scanfold.schedules import cuda_costs, cuda_steps
-from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device, device_of
+from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device, device_of, most_registers
 from scanfold.schedules.cuda_schedules import CudaSchedule
 from scanfold.schedules.cuda_space import Space
 from scanfold.schedules.cuda_tilings import WARP, doubled
@@ -55,11 +55,9 @@ def estimate(
 
 def expand(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> list[Step]:
     assert isinstance(schedule, CudaSchedule)
-    steps = cuda_steps.steps_of(launch, sizes, schedule)
-    costs = zip(steps, cuda_costs.costs_of(steps, sizes, device_of(target)), strict=True)
-    return [
-        Step(part, replace(tiling, resident=cuda_costs.resident_blocks(tiling, cost))) for (part, tiling), cost in costs
-    ]
+    steps, device = cuda_steps.steps_of(launch, sizes, schedule), device_of(target)
+    costs = zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True)
+    return [Step(part, cuda_costs.fitted(tiling, cost.demand, device)) for (part, tiling), cost in costs]
 
 
 def _mistake(schedule: CudaSchedule, device: Device) -> str | None:
@@ -87,7 +85,7 @@ def _nearest(launch: Launch, sizes: Sizes, schedule: CudaSchedule) -> CudaSchedu
         too_long = sizes[launch.sweep] > schedule.tile * schedule.blocks
         if too_long or (launch.group and schedule.blocks > 1):
             return replace(schedule, row="streamed", blocks=1, items=min(schedule.items, _STREAMED_ITEMS))
-        return replace(schedule, prefetch=False)
+        return schedule
     if schedule.row == "chained" and not cuda_steps.can_chain(launch):
         return replace(schedule, row="split", blocks=doubled(sizes[launch.sweep] // schedule.tile))
     return schedule
@@ -97,7 +95,7 @@ def _spills(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device
     steps = cuda_steps.steps_of(launch, sizes, schedule)
     costs = zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True)
     return any(
-        cost.registers > cuda_costs.most_registers(tiling.threads) or (tiling.held and cost.registers > _MOST_HELD)
+        cost.demand.registers > most_registers(tiling.threads) or (tiling.held and cost.demand.registers > _MOST_HELD)
         for (_, tiling), cost in costs
     )
 
@@ -106,8 +104,10 @@ def _excess(launch: Launch, sizes: Sizes, schedule: CudaSchedule, device: Device
     """What a schedule needs more of than there is."""
     steps = cuda_steps.steps_of(launch, sizes, schedule)
     for (part, tiling), cost in zip(steps, cuda_costs.costs_of(steps, sizes, device), strict=True):
-        if cost.shared_bytes > device.shared_bytes:
-            return f"it needs {cost.shared_bytes:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
+        if cost.demand.shared_bytes > device.shared_bytes:
+            return (
+                f"it needs {cost.demand.shared_bytes:,} bytes of shared memory, and a block has {device.shared_bytes:,}"
+            )
         if max(map(tiling.layout.count, {node.axes for node in part.nodes})) > _MOST_UNROLLED:
             return f"a thread would have more than {_MOST_UNROLLED} values at once; raise `inner` or lower `items`"
     return None

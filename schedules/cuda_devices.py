@@ -1,5 +1,6 @@
 """What the cost model knows of each architecture. Rates are the published ones of a well-known device of it."""
 
+import math
 from dataclasses import dataclass
 
 from scanfold.schedules.targets import Target
@@ -8,6 +9,10 @@ REGISTERS = 65536  # Of a multiprocessor.
 MAX_THREADS = 1024
 MAX_CLUSTER = 8  # The largest that every device with clusters can launch.
 _KIB, _MIB = 1 << 10, 1 << 20
+
+
+def most_registers(threads: int) -> int:
+    return min(255, REGISTERS // threads)
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,13 @@ class Device:
     shared_bytes: int
     doubles: int
     clusters: bool
+
+    def resident(self, threads: int, registers: float, shared_bytes: int) -> int:
+        """How many such blocks fit a multiprocessor. The system keeps 1 KiB of shared memory for each."""
+        by_memory = (self.shared_bytes + _KIB) // (shared_bytes + _KIB)
+        return max(
+            1, min(REGISTERS // (threads * math.ceil(registers / 8) * 8), self.threads // threads, by_memory, 32)
+        )
 
 
 _DEVICES = {

@@ -27,7 +27,8 @@ class CudaSchedule(Schedule):
     inner:     the threads that share a row's inner positions.
     rows:      the rows that a thread has at once.
     staged:    if not 0, data passes through shared memory, this many times `along * items` positions at once.
-    prefetch:  whether the next tile is loaded before this one is computed.
+    prefetch:  whether the next tile is loaded before this one is computed. A block with one tile, which is held or
+               chained and staged, brings that of a later block to the cache.
     wide:      whether float32 states that hold gains, or that one thread carries, are merged in float64.
     repeats:   where rows are summed, how many times over a block takes rows before it leaves its partial sums.
     """

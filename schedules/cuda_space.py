@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
+from scanfold.dsl import dtypes
 from scanfold.schedules import algebra
 from scanfold.schedules.cuda_devices import MAX_CLUSTER, MAX_THREADS, Device
 from scanfold.schedules.cuda_schedules import CudaSchedule, inner_classes, row_axes, streams
@@ -14,6 +15,16 @@ from scanfold.schedules.launches import Launch, Sizes, volume
 
 _MOST_VALUES = 64  # Of one node, that a thread has at once.
 _MOST_STATES = 16  # Inner positions of a thread.
+_MOST_PARKED = 128  # Items of a thread, which has only a few of them in registers.
+_PARKED_TILES = (
+    (128, 8 << 10),
+    (128, 16 << 10),
+    (128, 32 << 10),
+    (256, 32 << 10),
+    (256, 64 << 10),
+)  # Threads and bytes.
+_LINE_VECTORS = 8
+_WORTH_PREFETCHING = 1 << 23  # Elements. With fewer, most blocks start at once.
 _PLAIN_SERIAL = 1 << 16  # The longest sweep that one thread may carry in float32, as a float32 loop would.
 
 
@@ -51,9 +62,9 @@ class Space:
     def __iter__(self) -> Iterator[CudaSchedule]:
         yield self.plainest()
         direct = self._with_inner() if self.launch.inner else self._across() if self.dense > 1 else self._along()
-        for shape in (*direct, *self._staged(), *self._staged_across()):
-            for schedule in self._ways(shape):
-                yield from self._variants(schedule)
+        ways = (schedule for shape in (*direct, *self._staged()) for schedule in self._ways(shape))
+        for schedule in (*ways, *self._parked()):
+            yield from self._variants(schedule)
 
     def _block(self, threads: int, sharers: int, rows: int) -> int:
         """A block no larger than there are rows for, if `sharers` threads have `rows` rows."""
@@ -64,16 +75,20 @@ class Space:
         least = min(self.vector, self.length, max(1, 32 // doubled(self.fields)))
         for along, items in product(_powers(1, MAX_THREADS), _powers(least, _MOST_VALUES)):
             whole = along * items == self.length
-            coalesced = along >= (min(8, self.length // least) if whole else WARP)
+            coalesced = along >= (min(4 if items >= 32 else 8, self.length // least) if whole else WARP)
             if coalesced and along * items <= self.length and (items < _MOST_VALUES or along >= 128):
                 for threads in (128, 256) if self.launch.group else (128,):
                     yield CudaSchedule(self._block(threads, along, 1) if along <= WARP else along, along, items)
 
     def _across(self) -> Iterator[CudaSchedule]:
         """Neighbouring threads take neighbouring rows, a vector of them each if they like."""
-        for rows, threads in product(sorted({min(self.dense, n) for n in (4, self.vector)}), (128, 256)):
-            widths = {min(self.dense // rows, width) for width in ((8, WARP) if rows > 1 else (WARP,))}
-            for along, values in product(sorted({1, *(threads // width for width in widths)}), (16, 32)):
+        narrow = (self.vector // 4, self.vector // 2) if self.replays else ()  # A replay keeps many values of each row.
+        counts = sorted({max(1, min(self.dense, n)) for n in (*narrow, 4, self.vector)})
+        for rows, threads in product(counts, (128, 256)):
+            widths = {min(self.dense // rows, width) for width in ((8, WARP) if rows > 2 else (16, WARP))}
+            for along, values in product(
+                sorted({1, *(threads // width for width in widths)}), (8, 16, 32)[not self.replays :]
+            ):
                 items = min(values // rows, self.length)
                 along = min(along, self.length // items)
                 yield CudaSchedule(self._block(threads, along, rows), along, items, rows=rows)
@@ -103,32 +118,36 @@ class Space:
         for threads, inner, rows in product((64, 128, 256), self._lanes(), (1, 2) if launch.inner else (1,)):
             threads, states = self._block(threads, inner, rows), rows * max(1, self.inner // inner)
             held = threads // inner * rows
-            for items in {max(1, min(16, values // states)) for values in (32, _MOST_VALUES)} if held >= 8 else ():
+            for items in {max(1, min(16, values // states)) for values in (32, _MOST_VALUES, 128)} if held >= 8 else ():
                 for tile in (16, 32) if launch.group or self.inner_is_dense else (32, 64):
                     if held * tile <= 32 * threads and (items >= 8 or not self.replays):
                         tile = max(items, min(tile, self.length))
                         yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
 
-    def _staged_across(self) -> Iterator[CudaSchedule]:
-        """A vector of narrow rows has more states than suit one thread, so it is dealt out through shared memory."""
-        if self.launch.inner or not self.dense >= self.vector > 4 or not can_chain(self.launch):
+    def _parked(self) -> Iterator[CudaSchedule]:
+        """Chained tiles that wait in shared memory. Rows that lie side by side are taken a cache line at a time."""
+        if self.launch.inner or self.crowded or not can_chain(self.launch):
             return
-        for threads, rows in product((128, 256), (1, 2)):
-            items = min(16, self.length)
-            for along in sorted({1, threads * rows // min(self.dense, WARP)}):
-                if along * items <= self.length and threads // along * rows <= self.dense:
-                    yield CudaSchedule(threads, along, items, rows=rows, staged=2 // rows if along == 1 else 1)
+        inputs = [array for array in self.launch.reads if self.launch.sweep in array.axes]
+        each, line = sum(dtypes.itemsize(array.dtype) for array in inputs) or 4, _LINE_VECTORS * self.vector
+        for (threads, size), across in product(_PARKED_TILES, {min(self.dense, n) for n in (line // 2, line)}):
+            along, items = threads // across, min(doubled(size // threads // each + 1) // 2, _MOST_PARKED)
+            if along >= 2 and items >= 4 and along * items < self.length:
+                yield CudaSchedule(threads, along, items, "chained", staged=1, prefetch=True)
 
     def _ways(self, shape: CudaSchedule) -> Iterator[CudaSchedule]:
         launch, tiles, values = self.launch, max(1, self.length // shape.tile), shape.items * shape.rows
         rows = shape.threads // (shape.along * shape.inner) * shape.rows
         blocks, full = max(1, self.rows // rows), self.device.multiprocessors * self.device.threads // shape.threads
+        prefetching = (
+            (False, True) if self.rows * self.length >= _WORTH_PREFETCHING and shape.along >= 128 else (False,)
+        )
         if tiles == 1 and not shape.staged:
-            yield replace(shape, row="held")
+            yield from (replace(shape, row="held", prefetch=prefetch) for prefetch in prefetching)
             return
         clusters = self.device.clusters and bool(launch.folds) and not launch.group and tiles <= MAX_CLUSTER
         if clusters and shape.along == shape.threads >= 128 and values >= 16:
-            yield replace(shape, row="held", blocks=tiles)
+            yield from (replace(shape, row="held", blocks=tiles, prefetch=prefetch) for prefetch in prefetching)
         if values > 32:
             return
         if not launch.folds and not launch.inner:
@@ -143,7 +162,7 @@ class Space:
         for parts in sorted({min(tiles, doubled(full // blocks) // fewer) for fewer in (1, 4)} - {0, 1}):
             if not shape.staged or (shape.threads <= 128 and shape.tile <= 32):
                 yield replace(shape, row="split", blocks=parts, prefetch=True)
-        if can_chain(launch) and shape.staged <= 1 and shape.along >= 4 and values >= 8:
+        if can_chain(launch) and not shape.staged and shape.along >= 4 and values >= 8:
             yield replace(shape, row="chained")
 
     def _variants(self, schedule: CudaSchedule) -> Iterator[CudaSchedule]:

@@ -55,6 +55,12 @@ def trips(launch: Launch) -> tuple[Pass, ...]:
     return passes(launch)
 
 
+def own_reads(launch: Launch) -> list[Array]:
+    """The arrays of which each block reads another tile. What all rows share is in the cache anyway."""
+    along = [array for array in launch.reads if launch.sweep in array.axes]
+    return [array for array in along if launch.split or not set(launch.parallel).isdisjoint(array.axes)]
+
+
 def roots_of(trip: Pass) -> list[Node]:
     return [*trip.replayed, *trip.carried, *(store.value for store in trip.stores)]
 
@@ -97,17 +103,17 @@ def staging(launch: Launch, trip: Pass) -> Staging:
     )
 
 
-def _extents(launch: Launch, tiling: Tiling) -> dict[str, int]:
+def tile_extents(launch: Launch, tiling: Tiling) -> dict[str, int]:
     return {spread.axis: spread.extent for spread in tiling.layout.spreads} | {launch.sweep: tiling.tile(launch.sweep)}
 
 
-def coalesced(array: Array, launch: Launch, tiling: Tiling) -> Layout:
+def coalesced(array: Array, launch: Launch, tiling: Tiling, vectors: bool = True) -> Layout:
     """A tile of an array, dealt to the block in the order of memory."""
-    extents, spreads, stride = _extents(launch, tiling), [], 1
+    extents, spreads, stride = tile_extents(launch, tiling), [], 1
     axes = [axis for axis in reversed(array.axes) if axis in extents]
     for axis in axes:
         extent, run = extents[axis], 1
-        if axis == array.unit:
+        if axis == array.unit and vectors:
             share = doubled(tiling.layout.extent(axes) * tiling.rounds // tiling.threads)
             run = min(VECTOR_BYTES // dtypes.itemsize(array.dtype), extent & -extent, max(share, 4))
         threads = min(tiling.threads // stride, doubled(extent // run))
@@ -128,7 +134,7 @@ class Shelf:
 
 def shelf(staged: Staged, launch: Launch, tiling: Tiling) -> Shelf:
     """Rows are an odd number of vectors apart, so that vectors of neighbouring rows fall in different banks."""
-    outer, extents = coalesced(staged.array, launch, tiling), _extents(launch, tiling)
+    outer, extents = coalesced(staged.array, launch, tiling), tile_extents(launch, tiling)
     axes = [axis for axis in reversed(staged.array.axes) if axis in staged.node.axes and axis in extents]
     vector = max(VECTOR_BYTES // dtypes.itemsize(staged.node.dtype), 1)
     if staged.array in launch.reads:  # A thread wants all its inner positions at once, and one step at a time.

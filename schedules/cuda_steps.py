@@ -51,7 +51,8 @@ def _tiling(part: Launch, whole: Launch, sizes: Sizes, schedule: CudaSchedule) -
         tiling = replace(tiling, held=True, prefetch=False, twice=False)
     if part.split and schedule.row == "chained":
         bits = (doubled(sizes[part.split.part]) - 1).bit_length()
-        tiling = replace(tiling, levels=max(1, -(-bits // tiling.radix_bits(part.sweep))))
+        levels = max(1, -(-bits // tiling.radix_bits(part.sweep)))
+        tiling = replace(tiling, levels=levels, twice=bool(schedule.staged))
     return tiling
 
 
@@ -84,7 +85,7 @@ def _launches(launch: Launch, row: str, span: int, apart: int | None, wide: bool
             fast, lambda fold: algebra.needs_wide_tree(fold.merge) or (row == "split" and wide and _has_gains(fold))
         )
     else:
-        fast = hazards.checked(fast, launch, 1)
+        fast = hazards.checked(rewrites.with_serial_adjoints(fast), launch, 1)
     fast = rewrites.leader_first(fast) if row == "held" else fast
     return tuple(_chained(fast, span) if row == "chained" else split_sweep(fast, span) if span else [fast])
 

@@ -123,6 +123,7 @@ class Tiling(Schedule):
     wide:      whether float32 states that hold gains, or that one thread carries, are merged in float64.
     twice:     whether whole tiles have code of their own, which tests no position.
     resident:  the blocks that should fit a multiprocessor. With 0 the compiler chooses, and may spill to fit more.
+    ahead:     where a block prefetches another's tile, how many blocks or clusters later that one starts.
     """
 
     threads: int
@@ -136,10 +137,21 @@ class Tiling(Schedule):
     wide: bool = True
     twice: bool = False
     resident: int = 0
+    ahead: int = 0
 
     @property
     def keeps_rows(self) -> bool:
         return self.held
+
+    @property
+    def parked(self) -> bool:
+        """Whether a chained tile waits in shared memory, as it is in memory."""
+        return bool(self.levels and self.rounds)
+
+    @property
+    def prefetches_others(self) -> bool:
+        """Whether the next tile is another block's, which can only be brought to the cache."""
+        return self.prefetch and (self.held or self.parked)
 
     def describe(self) -> str:
         shares = (
@@ -153,7 +165,8 @@ class Tiling(Schedule):
 
     def radix_bits(self, sweep: str) -> int:
         """A node of the look-back tree has 2 ** this many children."""
-        return 5 if self.layout[sweep].threads >= 128 else 3
+        threads = self.layout[sweep].threads
+        return 3 + (threads >= 16) + (threads >= 128)
 
     def in_order(self, sweep: str) -> "Tiling":
         """How the same rows are redone: each by one thread, or by one for each inner position."""

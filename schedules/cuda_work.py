@@ -9,6 +9,8 @@ from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, Node, State, is_map, walk
 from scanfold.schedules import algebra
 from scanfold.schedules.cuda_instructions import CONVERSION, PLAIN, SHUFFLE, Work, instructions
+from scanfold.schedules.cuda_parking import parked_bytes
+from scanfold.schedules.cuda_picks import picked_by
 from scanfold.schedules.cuda_staging import coalesced, nodes_of, roots_of, shelf, staging, trips
 from scanfold.schedules.cuda_tilings import Layout, Tiling
 from scanfold.schedules.launches import Launch
@@ -17,6 +19,7 @@ from scanfold.schedules.passes import Pass
 Axes = frozenset[str]
 Tally = Mapping[Axes, Work]  # Work that is done once at each point of some axes.
 _SHUFFLE_WAIT, _BARRIER_WAIT = 30, 80  # Cycles.
+_PARKED_RUNS = 12  # The registers for the runs of a parked tile that are on their way.
 _LONG_DIVISION = 32  # The registers that leave ptxas room for a merge that divides in float64.
 
 
@@ -111,7 +114,9 @@ def _profile(launch: Launch, trip: Pass | None, staged: bool) -> _Profile:
         operands = {found.node for found in plan.operands}
         roots = [*trip.replayed, *trip.carried, *(found.node for found in plan.results)]
         core = set(nodes_of(roots, launch, operands)) - operands
-    along = [node for node in nodes if launch.sweep in node.axes]
+    picks = [node.elements[0] for node in nodes if isinstance(node, Fold) and picked_by(node)]
+    skipped = {node for pick in picks for node in (pick, pick.args[0])}  # One selection takes the place of the sum.
+    along = [node for node in nodes if launch.sweep in node.axes and node not in skipped]
     hoisted = (arg for node in along if node in core and isinstance(node, Map) for arg in node.args)
     return _Profile(
         _tally((node for node in along if node in core), launch),
@@ -134,7 +139,10 @@ class Trip:
 
     def __init__(self, launch: Launch, tiling: Tiling, trip: Pass | None) -> None:
         self._launch, self._tiling, self._layout, self._trip = launch, tiling, tiling.layout, trip
-        self._sweep, profile = tiling.layout[launch.sweep], _profile(launch, trip, bool(tiling.rounds))
+        self._sweep, profile = (
+            tiling.layout[launch.sweep],
+            _profile(launch, trip, bool(tiling.rounds) and not tiling.parked),
+        )
         stores = trip.stores if trip else [store for store in launch.stores if launch.sweep in store.array.axes]
         self.reads, self.writes = (
             {array: coalesced(array, launch, tiling) if tiling.rounds else tiling.layout for array in arrays}
@@ -143,13 +151,18 @@ class Trip:
         self.each_round, self.each_tile, self.once = _total(profile.core, self._layout) + Work(10), Work(20), Work(20)
         self.waits = self.saved_words = 0.0
         self.shared_bytes = 0
+        # The tiles that are in registers at once. Much of a staged one has left them when the next is loaded.
+        ahead = (tiling.prefetch and not tiling.held) / (2 if tiling.rounds else 1)
+        copies = 0 if tiling.parked else 1 + ahead
         self._loaded = sum(self._registers_of(array, layout) for array, layout in self.reads.items())
-        self.registers = 24 + 3 * (len(self.reads) + len(self.writes)) + self._loaded * (1 + tiling.prefetch)
+        self.registers = 24 + 3 * (len(self.reads) + len(self.writes)) + self._loaded * copies
         self.registers += sum(self._layout.count(node.axes) * _words(node.dtype) for node in profile.hoisted)
         # The most that is made for all items before any of it is used. Results take the place of a held row's data.
         results = sum(own.count(array.axes) * dtypes.itemsize(array.dtype) / 4 for array, own in self.writes.items())
         self._passing = max(0, results - self._loaded * tiling.held)
-        summed = self._stage(trip, profile) if trip and tiling.rounds else set()
+        summed = self._stage(trip, profile) if trip and tiling.rounds and not tiling.parked else set()
+        if tiling.parked:
+            self._park(profile)
         for fold in profile.folds:
             if fold.axis == launch.sweep:
                 self._fold_along(fold)
@@ -164,6 +177,16 @@ class Trip:
         """Narrow elements stay packed, unless the tile is held."""
         least = 1 if self._tiling.held else 1 / layout.width(array)
         return layout.count(array.axes) * max(dtypes.itemsize(array.dtype) / 4, least)
+
+    def _park(self, profile: _Profile) -> None:
+        """All is read and computed twice, a run at a time."""
+        layout, arrays = self._layout, (*self.reads, *self.reads, *self.writes)
+        self.shared_bytes += parked_bytes(list(self.reads), list(self.writes), self._launch, self._tiling)
+        self.each_round += _total(profile.core, layout)
+        for array in arrays:
+            size = layout.width(array) * dtypes.itemsize(array.dtype)
+            self.each_round += Work(1, moves=max(1, size / 4)) * (layout.count(array.axes) / layout.width(array))
+        self._passing = _PARKED_RUNS
 
     def _stage(self, trip: Pass, profile: _Profile) -> set[Node]:
         """Gives the folds that are summed on their way to shared memory."""
@@ -235,7 +258,7 @@ class Trip:
             self.waits += 1.5 * _SHUFFLE_WAIT * steps + 2.5 * _BARRIER_WAIT * (sweep.warps > 1)
             self.registers += words * (sweep.chunks + 3) + 2 * carried * (not tiling.held)
             elements = self._measure(fold, use.live, False)[1] * sweep.count
-            self._passing = max(self._passing, elements - self._loaded)
+            self._passing = max(self._passing, (elements - self._loaded) * (not tiling.parked))
         if self._trip and fold in (*self._trip.checkpointed, *self._trip.replayed):
             self.saved_words += saved
             self.registers += 2 * saved * sweep.count * (fold in self._trip.replayed)

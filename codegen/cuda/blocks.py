@@ -43,7 +43,6 @@ class Block:
         self._parameters: dict[object, tuple[Parameter, Value]] = {}
         self.shared_in_use = self.shared_bytes = 0
         self.slots = 0  # Numbers the parts of states, so that those of several folds can travel together.
-        self._arrived = False
         self.thread = self.builder.verbatim("(int)threadIdx.x", "int32").held("thread")
         self.lane = (self.thread & WARP - 1).held("lane")
 
@@ -124,18 +123,3 @@ class Block:
 
     def barrier(self) -> None:
         self.builder.do("__syncthreads")
-
-    def cluster_barrier(self) -> None:
-        self.cluster_arrive()
-        self.cluster_wait()
-
-    def cluster_arrive(self) -> None:
-        """Says that this thread has read the other blocks' memory. `cluster_wait` must come before it exits."""
-        self.cluster_wait()
-        self.builder.do("sf_cluster_arrive")
-        self._arrived = True
-
-    def cluster_wait(self) -> None:
-        if self._arrived:
-            self.builder.do("sf_cluster_wait")
-        self._arrived = False

@@ -7,6 +7,9 @@ from scanfold.codegen.cuda.grids import Grid
 from scanfold.codegen.cuda.teams import Team
 from scanfold.codegen.expressions import State
 
+_AHEAD = 2  # Rounds.
+_SECTOR_SLOTS = 4  # A prefetch brings 32 bytes, so one for so many slots misses none.
+
 
 class Checkpoints:
     """One scratch array for each dtype, by block, round, slot and thread, so that a warp's accesses are coalesced."""
@@ -21,7 +24,8 @@ class Checkpoints:
                 self.owners, seen = self.owners * spread.threads, seen | spread.bits
         self.writes = self.block.is_first_of(~seen)
         rounds = launching.parts(grid.longest, run.team.spread.extent)
-        self.first = (self.block.count("count_rounds", rounds) * grid.number).held("first_checkpoint")
+        self.rounds = self.block.count("count_rounds", rounds)
+        self.first = (self.rounds * grid.number).held("first_checkpoint")
         self.types = {slot: value.dtype for slot, value in run.slots.narrowed(run.first_carry()).items()}
         self.alike = {dtype: [s for s in self.types if self.types[s] == dtype] for dtype in self.types.values()}
         self.pointers = {
@@ -40,6 +44,13 @@ class Checkpoints:
         for slot, value in self.run.slots.narrowed(carry).items():
             self.block.store(*self._address(slot, number), value, self.writes)
 
-    def load(self, number: Value) -> State:
+    def load(self, number: Value, reverse: bool) -> State:
+        """A round can do nothing without its checkpoint, so the cache is asked for one that is wanted soon."""
+        soon = (number + (-_AHEAD if reverse else _AHEAD)).held("soon")
+        for dtype, slots in self.alike.items():
+            start, step = (self.first + soon) * (len(slots) * self.owners), min(len(slots), _SECTOR_SLOTS)
+            for at in range(0, len(slots) - step + 1, step):
+                offset = start + (self.owner * step + at * self.owners)
+                self.block.builder.do("sf_prefetch", self.pointers[dtype], offset, (soon >= 0) & (soon < self.rounds))
         loads = {slot: self.block.load(*self._address(slot, number), dtype) for slot, dtype in self.types.items()}
         return self.run.working({slot: value.held("checkpoint") for slot, value in loads.items()})

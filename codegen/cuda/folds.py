@@ -6,15 +6,16 @@ each thread carries the total of its own elements, and the threads' totals are m
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import cache, partial, reduce
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.teams import Team, select_state
 from scanfold.codegen.cuda.tiles import Slots, Tile
 from scanfold.codegen.expressions import State as Fields
-from scanfold.codegen.lanes import scan_lanes, shift_lanes, take_state
+from scanfold.codegen.lanes import doublings, scan_lanes, shift_lanes, take_state
 from scanfold.dsl.ir import Const, Fold, Input, Node, State
 from scanfold.schedules import algebra
+from scanfold.schedules.cuda_picks import picked_by
 from scanfold.schedules.cuda_tilings import Point
 from scanfold.schedules.launches import workspace_array
 from scanfold.schedules.plan import is_sum
@@ -77,13 +78,21 @@ class Ordered(Running):
             runs = [self._in_order(range(chunk * spread.run, (chunk + 1) * spread.run)) for chunk in chunks]
             if only:
                 slots.patch(tile)
-            elements = [slots.element(item, tile) for item in range(spread.count)]
-            starts, total = self._starts(elements, runs, carry)
+            element = cache(lambda item: slots.element(item, tile))
+            starts, total = self._starts(element, runs, carry)
         histories = [[start] for start in starts]
+
+        def forget() -> None:
+            element.cache_clear()
+            histories[:] = [[start] for start in starts]
+
+        if tile.forgetful and total is not None:
+            tile.forgetful.append(forget)
+            tile.forget()
 
         def step(state: Fields, item: int) -> Fields:
             if total is not None:
-                return slots.merge(state, elements[item])
+                return slots.merge(state, element(item))
             # A serial sweep is not checked, and so cannot trust the identity with a state that is not finite.
             merged, exists = slots.merge(state, slots.of(self.fold.elements, item, tile)), slots.exists(item, tile)
             return merged if exists.known else select_state(exists, merged, state)
@@ -105,14 +114,16 @@ class Ordered(Running):
             return Progress(lambda item: state(item, True), lambda: state(runs[0][-1], True))
         return Progress(lambda item: None, lambda: total)
 
-    def _starts(self, elements: Sequence[Fields], runs: Sequence[range], carry: Fields) -> tuple[list[Fields], Fields]:
+    def _starts(
+        self, element: Callable[[int], Fields], runs: Sequence[range], carry: Fields
+    ) -> tuple[list[Fields], Fields]:
         """The state before each of the thread's runs, and the state after the tile."""
         slots, lanes, reverse, merge = self.slots, self.team.lanes, self.fold.reverse, self.slots.merge
         identity = self.working(slots.identity())
         befores: list[Fields] = []
         total: Fields | None = None
         for run in runs:
-            own = reduce(merge, (self.working(elements[item]) for item in run))
+            own = reduce(merge, (self.working(element(item)) for item in run))
             scanned = scan_lanes(lanes, merge, own, reverse)
             if self.scanned:
                 before = shift_lanes(lanes, scanned, identity, reverse)
@@ -205,6 +216,31 @@ class Led(Unordered):
         return {**tops, **sums, **{slot: (rescaled[slot] + sums[slot]).held("sum") for slot in apart}}
 
 
+class Picked(Unordered):
+    """A sum that keeps one position. The bits of its number choose among a thread's items, with a selection each."""
+
+    def __init__(self, row: Tile, fold: Fold, team: Team, wide: bool, position: Node, term: Node) -> None:
+        super().__init__(row, fold, team, wide)
+        self.position, self.term = position, term
+
+    def enter(self, tile: Tile, carry: Fields | None) -> Progress:
+        return Progress(lambda item: None, partial(self._advance, tile, carry))
+
+    def _advance(self, tile: Tile, carry: Fields | None) -> Fields:
+        picked = {slot: self._pick(tile, point) for slot, (_, point) in self.slots.places.items()}
+        return self.slots.merge(carry, picked) if carry else picked
+
+    def _pick(self, tile: Tile, point: Point) -> Value:
+        spread, select = self.team.spread, tile.block.builder.select
+        distance = tile.distance(self.position, point)
+        values = [tile.value(self.term, tile.layout.moved(point, spread.axis, item)) for item in range(spread.count)]
+        for step in doublings(spread.count):
+            odd = (~(distance & spread.offset(step)).equals(0)).held("odd")
+            values = [select(odd, b, a).held("picked") for a, b in zip(values[::2], values[1::2], strict=True)]
+        own = (distance & ~spread.offset(spread.count - 1)).equals(0) & tile.place.has(spread.axis, distance)
+        return select(own, values[0], 0).held("picked")
+
+
 def running(row: Tile, fold: Fold, team: Team, wide: bool, exact: bool, look_back: LookBack | None) -> Running:
     """An `exact` fold is the reference's loop."""
     if fold in row.launch.scans:
@@ -213,6 +249,8 @@ def running(row: Tile, fold: Fold, team: Team, wide: bool, exact: bool, look_bac
         return Ordered(row, fold, team, wide)
     if fold.merge.leader and fold.merge.leader.field in fold.merge.closure(row.launch.used_fields(fold)):
         return Led(row, fold, team, wide)
+    if pick := picked_by(fold):
+        return Picked(row, fold, team, wide, *pick)
     if team.spread.threads * team.blocks == 1 and not is_sum(fold):
         return Ordered(row, fold, team, wide)
     return Unordered(row, fold, team, wide)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from functools import reduce
 
@@ -9,7 +10,7 @@ from scanfold.codegen import launching
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.blocks import Block, axis_name
 from scanfold.codegen.cuda.look_back import Chain, take_ticket
-from scanfold.codegen.cuda.memory import Place, Window
+from scanfold.codegen.cuda.places import Place, Window
 from scanfold.codegen.cuda.teams import Team
 from scanfold.codegen.launching import Extent
 from scanfold.dsl.ir import Array
@@ -63,7 +64,10 @@ class Grid:
         self.longest: Extent = launch.split.span if launch.split else block.extent(launch.sweep)
         index = take_ticket(block) if tiling.levels else builder.verbatim("(int)blockIdx.x", "int32").held("block")
         self.rank = (index % tiling.cluster).held("rank") if tiling.cluster > 1 else builder.int(0)
-        self.number = rest = (index // tiling.cluster).held("number")
+        self._settle((index // tiling.cluster).held("number"))
+
+    def _settle(self, number: Value) -> None:
+        self.number, rest, tiling = number, number, self.tiling
         self._indices: dict[str, Value] = {}
         for axis in reversed(tiling.grid[1:]):
             count = self._count(axis).to("uint32")
@@ -108,6 +112,15 @@ class Grid:
         count = (clamped(self.block.size(axis) - first, span) + (extent - 1)) // extent
         with self.block.builder.loop(count.held("repeats"), "repeat") as repeat:
             yield {**windows, axis: self._window(axis, first + repeat * extent)}, repeat > 0
+
+    def successor(self, windows: Mapping[str, Window]) -> tuple["Grid", dict[str, Window]]:
+        """The rows that follow these on the chip: the group's next, or else those of a block that starts later."""
+        if self.launch.group and self.repeats > 1:
+            axis = self.launch.group.axis
+            return self, {**windows, axis: self._window(axis, windows[axis].origin + self.tiling.layout[axis].extent)}
+        later, last = copy(self), self.block.count("count_blocks", self.blocks) - 1
+        later._settle(last.min(self.number.to("int64") + self.tiling.ahead).to("int32").held("later"))
+        return later, later.windows()
 
     def owns(self, array: Array) -> Value:
         """Whether this block is the one to write an array that lacks some of the grid's axes."""

@@ -9,7 +9,7 @@ from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.arithmetic import with_quick_functions
 from scanfold.codegen.cuda.blocks import Block
 from scanfold.codegen.cuda.grids import Grid
-from scanfold.codegen.cuda.memory import Window
+from scanfold.codegen.cuda.places import Window
 from scanfold.codegen.cuda.sweeps import Sweep
 from scanfold.codegen.cuda.tiles import Tile
 from scanfold.codegen.launching import Extent, Kernel, Limit, Lowered, Workspace
@@ -59,7 +59,7 @@ def _unlimited(launch: Launch, tiling: Tiling) -> Tiling:
         return replace(tiling, levels=-(-launching.MAX_GRID.bit_length() // tiling.radix_bits(launch.sweep)))
     spread = tiling.layout[launch.sweep]
     layout = tiling.layout.with_spread(replace(spread, chunks=min(spread.chunks, _STREAMED_CHUNKS)))
-    return replace(tiling, layout=layout, held=False, cluster=1, twice=False)
+    return replace(tiling, layout=layout, held=False, cluster=1, twice=False, prefetch=False)
 
 
 def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Extent], arch: str) -> Kernel:
@@ -67,7 +67,8 @@ def _kernel(name: str, launch: Launch, tiling: Tiling, extents: Mapping[str, Ext
     grid = Grid(block, launch, tiling)
     windows = grid.windows()
     suspect = _fast(grid, with_group_sums(with_quick_functions(launch)), windows)
-    block.cluster_wait()
+    if tiling.cluster > 1:
+        block.builder.do("sf_cluster_meet")  # Others may still be reading this block's shared memory.
     if launch.redo:
         _redo(grid, with_group_sums(launch.careful()), windows, suspect)
     parameters = block.parameters
@@ -142,7 +143,7 @@ def _redo(grid: Grid, careful: Launch, windows: Mapping[str, Window], suspect: V
     builder.comment("Redo in order any row where merging in another order may have changed more than rounding.")
     with builder.when(builder.call("__syncthreads_or", "int32", suspect.to("int32")).to("bool")):
         if tiling.cluster > 1:
-            block.cluster_barrier()
+            builder.do("sf_cluster_sync")
         block.shared_in_use = 0
         writes = builder.flag(True) if careful.group else suspect
         with builder.when(grid.rank.equals(0)), grid.each_rows(windows) as (rows, adding):

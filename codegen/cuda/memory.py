@@ -1,92 +1,35 @@
-"""A thread's positions in a tile, and its loads and stores there.
+"""A thread's loads and stores in a tile.
 
 Runs move as vectors where a test at run time finds them aligned and whole, and else element by element.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import nullcontext
 from functools import reduce
+from operator import or_
 
 from scanfold.codegen.builder import Value
-from scanfold.codegen.cuda.blocks import Block, array_name, axis_name, stored_as
+from scanfold.codegen.cuda.blocks import Block, array_name, stored_as
+from scanfold.codegen.cuda.places import Place
 from scanfold.codegen.cuda.source import C_TYPES, CudaBuilder, Registers
-from scanfold.codegen.cuda.teams import Team
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part
 from scanfold.dsl.programs import parts
 from scanfold.schedules.cuda_tilings import Layout, Point
 
 _WORD = 4
+Spot = Callable[[Point], tuple[Value, Value]]  # Where a run lies in shared memory: a pointer and an offset.
 
 
-@dataclass(frozen=True)
-class Window:
-    """A tile's stretch of one axis. It starts at `origin`, and its positions from `low` and below `high` exist.
-
-    A bound that is None holds for the whole tile. `whole` is the same in all of a block's threads, and true only if
-    all positions exist.
-    """
-
-    origin: Value
-    high: Value | None = None
-    low: Value | None = None
-    whole: Value | None = None
-
-
-class Place:
-    """Where a thread's positions are."""
-
-    def __init__(self, block: Block, layout: Layout, windows: Mapping[str, Window]) -> None:
-        self.block, self.layout, self.windows = block, layout, windows
-        self._starts: dict[str, Value] = {}
-        self._highs: dict[str, Value] = {}
-        for spread in layout.spreads:
-            team, name, high = Team(block, spread), axis_name(spread.axis), windows[spread.axis].high
-            start = team.lanes.index * spread.run if spread.lanes > 1 else block.builder.int(0)
-            start = start + team.warp * (spread.lanes * spread.count) if spread.warps > 1 else start
-            self._starts[spread.axis] = start = start.held(f"first_{name}")
-            if high is not None and (high.known is None or high.known < spread.extent):
-                self._highs[spread.axis] = (high - start).held(f"left_{name}")
-
-    def start(self, axis: str) -> Value:
-        """The thread's first position, counted from the tile's."""
-        return self._starts.get(axis, self.block.builder.int(0))
-
-    def offset(self, axis: str, point: Point) -> int:
-        return self.layout[axis].offset(self.layout.index(point, axis))
-
-    def position(self, axis: str, point: Point) -> Value:
-        return self.windows[axis].origin + (self.start(axis) + self.offset(axis, point))
-
-    def bounds(self, axis: str, point: Point) -> tuple[Value | None, Value | None]:
-        """`low` and `high`, counted from a point. A window never leaves out more than the start of a first run."""
-        offset, low, high = self.offset(axis, point), self.windows[axis].low, self._highs.get(axis)
-        return (
-            low - self.start(axis) - offset if low is not None and offset < self.layout[axis].run else None,
-            high - offset if high is not None else None,
-        )
-
-    def exists(self, axes: Iterable[str], point: Point) -> Value:
-        flags = [self.block.builder.flag(True)]
-        for axis in sorted(axes):
-            if axis in self._highs:
-                flags.append(self._highs[axis] > self.offset(axis, point))
-            if (low := self.bounds(axis, point)[0]) is not None:
-                flags.append(low <= 0)
-        return reduce(Value.__and__, flags)
-
-    def has_whole_vectors(self, axis: str, width: int) -> Value:
-        """Whether no end of the window falls inside one of the thread's vectors."""
-        spread, whole = self.layout[axis], self.block.builder.flag(True)
-        if (low := self.windows[axis].low) is not None:
-            whole = low <= self.start(axis)
-        high = self.windows[axis].high
-        if axis in self._highs and high is not None and (high.known is None or high.known % width):
-            left = self._highs[axis]
-            in_a_run = (left > 0) & (left <= spread.offset(spread.count - 1))
-            in_a_run = in_a_run & ((left & spread.lanes * spread.run - 1) < spread.run)
-            whole = whole & ((left & width - 1).equals(0) | ~in_a_run)
-        return whole
+def is_aligned(block: Block, array: Array, width: int) -> Value:
+    """Whether vectors of `width` elements are aligned in every row. All threads of the grid agree."""
+    builder, size = block.builder, width * dtypes.itemsize(array.dtype)
+    strides = (block.stride(array, axis) for axis in array.axes if axis != array.unit)
+    whole = (reduce(or_, strides, builder.const(0, "int64")).to("int32") & width - 1).equals(0)
+    return (
+        builder.call("sf_is_aligned", "bool", block.pointer(array), builder.const(0, "int64"), builder.int(size))
+        & whole
+    )
 
 
 def words_for(builder: CudaBuilder, dtype: str, count: int, name: str) -> Registers:
@@ -125,10 +68,13 @@ class Transfer:
             other.cells[at] = self.cells[at]
         return other
 
-    def _cell(self, point: Point, part: Part) -> int:
+    def run_of(self, point: Point) -> Point:
         index = self.layout.index(point, self.unit)
-        number = self._numbers[self.layout.moved(point, self.unit, index - index % self.width)]
-        return (number * self.width + index % self.width) * len(self.parts) + self.parts.index(part)
+        return self.layout.moved(point, self.unit, index - index % self.width)
+
+    def _cell(self, point: Point, part: Part) -> int:
+        within = self.layout.index(point, self.unit) % self.width
+        return (self._numbers[self.run_of(point)] * self.width + within) * len(self.parts) + self.parts.index(part)
 
     def value(self, point: Point, part: Part) -> Value:
         at, dtype = self._cell(point, part), self.array.dtype
@@ -154,19 +100,33 @@ class Transfer:
                 start = self.block.builder.call("sf_afresh", "int64", moved).held("offset")
             yield run, start + place.offset(self.unit, run) * len(self.parts)
 
-    def _move_vectors(self, verb: str, place: Place, wanted: Value) -> None:
-        builder, pointer, start = self.block.builder, self.block.pointer(self.array), self._start(place)
-        count, size = self.width * len(self.parts), self.width * dtypes.itemsize(self.array.dtype)
-        quick = builder.call("sf_is_aligned", "bool", pointer, start, builder.int(size))
+    def _word(self, run: Point) -> Value:
+        return self.block.builder.int(self._numbers[run] * self.width * dtypes.itemsize(self.array.dtype) // _WORD)
+
+    def _move_vectors(self, verb: str, place: Place, wanted: Value, spot: Spot | None = None) -> None:
+        """Between memory and the registers, or the `spot` of each run. The usual tile passes one test for all."""
+        builder, whole, start = self.block.builder, place.is_whole(self.array.axes), self._start(place)
+
+        def move(form: str, run: Point, offset: Value, *bounds: Value) -> None:
+            own = spot(run) if spot else (self.cells.pointer, self._word(run))
+            function = f"sf_{verb}_{form}<{self.width * len(self.parts)}>"
+            builder.do(function, *own, self.block.pointer(self.array), offset, *bounds)
+
+        if whole is not None:
+            on_a_vector = (place.windows[self.unit].origin.to("int32") & self.width - 1).equals(0)
+            with builder.when(whole & on_a_vector & is_aligned(self.block, self.array, self.width)):
+                for run, offset in self._walk(place, start):
+                    move("vector", run, offset, wanted)
+        with builder.otherwise() if whole is not None else nullcontext():
+            self._move_with_tests(move, place, start, wanted)
+
+    def _move_with_tests(self, move: Callable[..., None], place: Place, start: Value, wanted: Value) -> None:
+        builder, size = self.block.builder, self.width * dtypes.itemsize(self.array.dtype)
+        quick = builder.call("sf_is_aligned", "bool", self.block.pointer(self.array), start, builder.int(size))
         others = [axis for axis in self.array.axes if axis != self.unit]
         for axis in others:
             if self.layout[axis].count > 1:
                 quick = quick & (self.block.stride(self.array, axis) & self.width - 1).equals(0)
-
-        def move(form: str, run: Point, offset: Value, *bounds: Value) -> None:
-            at = builder.int(self._numbers[run] * size // _WORD)
-            builder.do(f"sf_{verb}_{form}<{count}>", self.cells.pointer, at, pointer, offset, *bounds)
-
         with builder.when(quick & place.has_whole_vectors(self.unit, self.width)):
             for run, offset in self._walk(place, start):
                 move("vector", run, offset, wanted & place.exists(self.array.axes, run))
@@ -190,27 +150,66 @@ class Transfer:
                 self.cells[self._cell(point, part)] = self.block.load(pointer, offset + at, self.dtype, exists)
         return self
 
-    def store(self, place: Place, values: Mapping[tuple[Point, Part], Value], wanted: Value) -> None:
-        """With vectors, `values` must have every part."""
-        builder, dtype = self.block.builder, self.array.dtype
+    def prefetch(self, place: Place) -> None:
+        """Asks the device's cache for the tile."""
+        pointer = self.block.pointer(self.array)
+        for run, offset in self._walk(place, self._start(place)):
+            self.block.builder.do("sf_prefetch", pointer, offset, place.exists(self.array.axes, run))
+
+    def put(self, values: Mapping[tuple[Point, Part], Value]) -> None:
+        """Sets registers. With vectors, `values` must cover whole runs."""
+        dtype, call = self.array.dtype, self.block.builder.call
         cells = {self._cell(*key): value.to(dtypes.computed_in(dtype)) for key, value in values.items()}
-        if not self.vectors:
-            pointer = self.block.pointer(self.array)
-            for point, offset in self._walk(place, self._start(place)):
-                exists = wanted & place.exists(self.array.axes, point)
-                for at, part in enumerate(self.parts):
-                    if (value := cells.get(self._cell(point, part))) is not None:
-                        raw = (
-                            builder.call(f"sf_pack_{dtype}", "uint32", value, value)
-                            if dtype in dtypes.HALVES
-                            else value
-                        )
-                        self.block.store(pointer, offset + at, raw.to(self.dtype), exists)
-            return
-        if dtype in dtypes.HALVES:
-            for at in range(self.cells.count):
-                self.cells[at] = builder.call(f"sf_pack_{dtype}", "uint32", cells[2 * at], cells[2 * at + 1])
-        else:
-            for at in range(len(cells)):
+        for at in sorted(cells):
+            if dtype not in dtypes.HALVES and self.vectors:
                 set_element(self.cells, at, cells[at].to(self.dtype))
-        self._move_vectors("store", place, wanted)
+            elif dtype not in dtypes.HALVES:
+                self.cells[at] = cells[at].to(self.dtype)
+            elif not self.vectors:
+                self.cells[at] = call(f"sf_pack_{dtype}", "uint32", cells[at], cells[at]).to(self.dtype)
+            elif at % 2:
+                self.cells[at // 2] = call(f"sf_pack_{dtype}", "uint32", cells[at - 1], cells[at])
+
+    def store(self, place: Place, wanted: Value, written: Collection[Part]) -> None:
+        """With vectors, every part must be `written`."""
+        if self.vectors:
+            self._move_vectors("store", place, wanted)
+            return
+        pointer = self.block.pointer(self.array)
+        for point, offset in self._walk(place, self._start(place)):
+            exists = wanted & place.exists(self.array.axes, point)
+            for at, part in enumerate(self.parts):
+                if part in written:
+                    self.block.store(pointer, offset + at, self.cells[self._cell(point, part)], exists)
+
+    def fetch(self, place: Place, spot: Spot) -> None:
+        """Starts copying the tile to shared memory. Vectors go past the registers."""
+        with self.block.builder.when(self.block.is_first_of(~self.layout.bits(self.array.axes))):
+            if self.vectors:
+                self._move_vectors("fetch", place, self.block.builder.flag(True), spot)
+                return
+            self.load(place)
+            for run in self.runs:
+                self.share(run, spot, self.block.builder.flag(True))
+
+    def share(self, run: Point, spot: Spot, wanted: Value) -> None:
+        """Writes a run's registers to shared memory."""
+        (pointer, offset), count = spot(run), self.width * len(self.parts)
+        if self.vectors:
+            self.block.builder.do(
+                f"sf_share_vector<{count}>", self.cells.pointer, self._word(run), pointer, offset, wanted
+            )
+            return
+        for at, part in enumerate(self.parts):
+            self.block.store(pointer, offset + at, self.cells[self._cell(run, part)], wanted)
+
+    def take(self, run: Point, spot: Spot) -> None:
+        """Reads a run's registers from shared memory."""
+        (pointer, offset), count, builder = spot(run), self.width * len(self.parts), self.block.builder
+        if self.vectors:
+            builder.do(
+                f"sf_load_vector<{count}>", self.cells.pointer, self._word(run), pointer, offset, builder.flag(True)
+            )
+            return
+        for at, part in enumerate(self.parts):
+            self.cells[self._cell(run, part)] = self.block.load(pointer, offset + at, self.dtype)

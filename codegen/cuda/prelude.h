@@ -65,10 +65,11 @@ template <int N, class T> SF_INLINE void sf_load_vector(unsigned* words, int at,
   }
 }
 
-template <int N, class T> SF_INLINE void sf_share_vector(const unsigned* words, T* data, int offset, bool wanted) {
+template <int N, class T> SF_INLINE void sf_share_vector(const unsigned* words, int at, T* data, int offset, bool wanted) {
   if (!wanted) return;
-  if constexpr (N * sizeof(T) == 16) *(uint4*)(data + offset) = make_uint4(words[0], words[1], words[2], words[3]);
-  else *(uint2*)(data + offset) = make_uint2(words[0], words[1]);
+  if constexpr (N * sizeof(T) == 16) *(uint4*)(data + offset) = make_uint4(words[at], words[at + 1], words[at + 2], words[at + 3]);
+  else if constexpr (N * sizeof(T) == 8) *(uint2*)(data + offset) = make_uint2(words[at], words[at + 1]);
+  else *(unsigned*)(data + offset) = words[at];
 }
 
 // In PTX, since the compiler would split a plain store to share code with the ragged one.
@@ -92,6 +93,39 @@ template <int N, class T> SF_INLINE void sf_load_ragged(unsigned* words, int at,
 template <int N, class T> SF_INLINE void sf_store_ragged(const unsigned* words, int at, T* data, long long offset, int low, int high) {
 #pragma unroll
   for (int i = 0; i < N; ++i) sf_store(data, offset + i, sf_element<T>(words + at, i), low <= i && i < high);
+}
+
+// Starts copying a vector to shared memory. It is there after `sf_await_fetches`.
+template <int N, class T> SF_INLINE void sf_fetch_vector(T* shelf, int at, const T* data, long long offset, bool wanted) {
+  if (!wanted) return;
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+  unsigned target = (unsigned)__cvta_generic_to_shared(shelf + at);
+  if constexpr (N * sizeof(T) == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" : : "r"(target), "l"(data + offset) : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" : : "r"(target), "l"(data + offset), "n"(N * sizeof(T)) : "memory");
+  }
+#else
+  unsigned words[4];
+  sf_load_vector<N>(words, 0, data, offset, true);
+  sf_share_vector<N>(words, 0, shelf, at, true);
+#endif
+}
+
+template <int N, class T> SF_INLINE void sf_fetch_ragged(T* shelf, int at, const T* data, long long offset, int low, int high) {
+  unsigned words[4];
+  sf_load_ragged<N>(words, 0, data, offset, low, high);
+  sf_share_vector<N>(words, 0, shelf, at, true);
+}
+
+SF_INLINE void sf_await_fetches() {
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" : : : "memory");
+#endif
+}
+
+template <class T> SF_INLINE void sf_prefetch(const T* data, long long offset, bool wanted) {
+  if (wanted) asm volatile("prefetch.global.L2 [%0];" : : "l"(data + offset));
 }
 
 // Changes nothing. Without it ptxas fuses an integer clamp with a test of its result, which CUDA 13.0 gets wrong for
@@ -192,22 +226,51 @@ SF_INLINE float sf_softplus(float x) {
   return fmaf(p, e, fmaxf(x, 0.0f));
 }
 
-// Between blocks. A message is a word with a flag beside it, so reading one needs no fence.
+// Between blocks. A message has 64 bits and is never 0, so reading one needs no flag and no fence.
 
-SF_INLINE void sf_post(unsigned long long* messages, long long at, unsigned word) {
-  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" : : "l"(messages + at), "l"(1ull << 32 | word) : "memory");
+template <class T> SF_INLINE unsigned long long sf_message(T value) {
+  if constexpr (sizeof(T) == 8) {
+    unsigned long long bits = ~(unsigned long long)__double_as_longlong(value);
+    return bits ? bits : 1;  // One NaN stands for another.
+  } else {
+    unsigned word;
+    sf_set_element(&word, 0, value);
+    return 1ull << 32 | word;
+  }
 }
 
-SF_INLINE bool sf_poll(unsigned* words, int index, const unsigned long long* messages, long long at) {
-  unsigned long long message;
-  asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(message) : "l"(messages + at) : "memory");
-  words[index] = (unsigned)message;
-  return message >> 32 != 0;
+template <class T> SF_INLINE T sf_content(unsigned long long message) {
+  unsigned word = (unsigned)message;
+  if constexpr (sizeof(T) == 8) return __longlong_as_double((long long)~message);
+  else return sf_element<T>(&word, 0);
+}
+
+SF_INLINE void sf_post(unsigned long long* messages, long long at, unsigned long long message) {
+  asm volatile("st.relaxed.gpu.global.u64 [%0], %1;" : : "l"(messages + at), "l"(message) : "memory");
+}
+
+// Reads a message unless it is at hand.
+SF_INLINE unsigned long long sf_poll(const unsigned long long* messages, long long at, unsigned long long message) {
+  if (!message) asm volatile("ld.relaxed.gpu.global.u64 %0, [%1];" : "=l"(message) : "l"(messages + at) : "memory");
+  return message;
 }
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-SF_INLINE void sf_cluster_arrive() { asm volatile("barrier.cluster.arrive.release;" : : : "memory"); }
-SF_INLINE void sf_cluster_wait() { asm volatile("barrier.cluster.wait.acquire;" : : : "memory"); }
+// Orders all memory, which waits for the device's cache.
+SF_INLINE void sf_cluster_sync() { asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait;" : : : "memory"); }
+
+// Orders no memory.
+SF_INLINE void sf_cluster_meet() { asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" : : : "memory"); }
+
+// Orders what each block wrote to its own shared memory.
+SF_INLINE void sf_cluster_share() {
+#if defined(__CUDACC_VER_MAJOR__) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208
+  sf_cluster_sync();
+#else
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" : : : "memory");
+  sf_cluster_meet();
+#endif
+}
 
 template <class T> SF_INLINE T sf_load_from_block(const T* data, int offset, int rank) {
   unsigned long long address;

@@ -15,6 +15,8 @@ from scanfold.schedules.cuda_staging import Staged, coalesced, shelf
 from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Point, Tiling, doubled
 from scanfold.schedules.launches import Launch
 
+_BATCH = 8  # Items. The compiler starts no later item's reads before a write, so writes are gathered.
+
 
 class SharedTile:
     """A staged value's tile. A `shift` is how far along the sweep a round starts in it."""
@@ -69,16 +71,16 @@ class SharedTile:
             words = words_for(builder, self.node.dtype, width, "vector")
             for index in range(width):
                 set_element(words, index, values[start + index])
-            builder.do(f"sf_share_vector<{width}>", words.pointer, self.pointer, base + start, writes)
+            builder.do(f"sf_share_vector<{width}>", words.pointer, builder.int(0), self.pointer, base + start, writes)
 
     def batch(self, tile: Tile) -> int:
-        """How many items are best written at once: enough for a vector, or for a value for each lane."""
+        """How many items are best written at once: at least enough for a value for each lane."""
         fold, count = self.node.args[0], tile.layout[self.sweep].count
         if self.sweep not in self.node.axes:
             return count
         if self.staged.summed and isinstance(fold, Fold) and (lanes := tile.layout[fold.axis].lanes) > 1:
-            return min(count, doubled(lanes // tile.layout.count(self.node.axes - {self.sweep})))
-        return self._width(tile) if self.shelf.fastest == self.sweep else 1
+            return min(count, max(_BATCH, doubled(lanes // tile.layout.count(self.node.axes - {self.sweep}))))
+        return min(count, _BATCH)
 
     def fill(self, tile: Tile, shift: Value | int = 0, items: Sequence[int] | None = None) -> None:
         """Writes the value from the tile, at these items or at all."""

@@ -9,13 +9,15 @@ from scanfold.codegen.cuda import folds
 from scanfold.codegen.cuda.blocks import Block
 from scanfold.codegen.cuda.checkpoints import Checkpoints
 from scanfold.codegen.cuda.grids import Grid, window_at
-from scanfold.codegen.cuda.memory import Place, Transfer, Window
+from scanfold.codegen.cuda.memory import Transfer
+from scanfold.codegen.cuda.parking import Parking, Visit
+from scanfold.codegen.cuda.places import Place, Window
 from scanfold.codegen.cuda.staging import SharedTile
 from scanfold.codegen.cuda.teams import Team
 from scanfold.codegen.cuda.tiles import Tile
 from scanfold.codegen.expressions import State as Fields
 from scanfold.dsl.ir import Array, Fold, Node, Store
-from scanfold.schedules.cuda_staging import Staging, coalesced, roots_of, staging, summand, trips
+from scanfold.schedules.cuda_staging import Staging, coalesced, own_reads, roots_of, staging, summand, trips
 from scanfold.schedules.cuda_tilings import Layout, Tiling
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.passes import Pass
@@ -57,6 +59,8 @@ class Sweep:
     def run(self, kept: Sequence[Store] = ()) -> Tile:
         """Leaves out the `kept` stores of a held row, and gives the row with all final states."""
         done: set[Fold] = set()
+        if self.tiling.held:
+            self._prefetch(lambda array: self.tiling.layout)
         for number, trip in enumerate(trips(self.launch), 1):
             self.builder.comment(f"Pass {number}{', from the end' if trip.reverse else ''}.")
             if self.tiling.held:
@@ -110,7 +114,9 @@ class Sweep:
             fold: {slot: self.builder.variable(value, "carry") for slot, value in self.runs[fold].first_carry().items()}
             for fold in trip.carried
         }
-        if self.tiling.rounds:
+        if self.tiling.parked:
+            self._parked(trip, carries)
+        elif self.tiling.rounds:
             self._staged(trip, carries, staging(self.launch, trip))
         else:
 
@@ -132,7 +138,7 @@ class Sweep:
         states: dict[Fold, Fields] = {f: {slot: held.get() for slot, held in carries[f].items()} for f in carries}
         for fold in trip.checkpointed:
             self.checkpoints[fold].save(number, states[fold])
-        states |= {fold: self.checkpoints[fold].load(number) for fold in trip.replayed}
+        states |= {fold: self.checkpoints[fold].load(number, trip.reverse) for fold in trip.replayed}
         for fold, state in self._advance(tile, trip, states, visit).items():
             for slot, held in carries[fold].items():
                 held.set(state[slot])
@@ -184,6 +190,33 @@ class Sweep:
                 with self.builder.when(step + 1 < count):
                     load_ahead(step + 1)
             yield number, window, tiles
+
+    def _parked(self, trip: Pass, carries: Mapping[Fold, Mapping[int, Variable]]) -> None:
+        inputs = [array for array in self.row.arrays(roots_of(trip)) if self.sweep in array.axes]
+        parking = Parking(self.block, self.launch, self.tiling, inputs, by_array(trip.stores))
+        windows = self.row.place.windows
+        parking.fetch(windows)
+        self._prefetch(lambda array: coalesced(array, self.launch, self.tiling))
+        self.row.hoist(roots_of(trip))
+        self.builder.do("sf_await_fetches")
+        self.block.barrier()
+
+        def body(tile: Tile) -> None:
+            visit = Visit(parking, tile, trip.reverse)
+            self._round(tile, trip, carries, self.builder.int(0), lambda tile, item: visit.leave(item))
+
+        self._whole_or_ragged(self.row, body)
+        self.block.barrier()
+        parking.drain(windows, {store.array: self.writes & self.grid.owns(store.array) for store in trip.stores})
+
+    def _prefetch(self, layout_of: Callable[[Array], Layout]) -> None:
+        """Asks the cache for the tile of a later block, so that memory has work while this one computes or waits."""
+        if not self.tiling.prefetches_others:
+            return
+        later, rows = self.grid.successor(self.row.place.windows)
+        windows = {**rows, self.sweep: later.stretch(self.launch, self.tiling, rows).window(later.rank)}
+        for array in own_reads(self.launch):
+            Transfer(self.block, layout_of(array), array).prefetch(Place(self.block, layout_of(array), windows))
 
     def _staged(self, trip: Pass, carries: Mapping[Fold, Mapping[int, Variable]], plan: Staging) -> None:
         block, in_use = self.block, self.block.shared_in_use

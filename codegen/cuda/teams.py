@@ -1,7 +1,7 @@
 """Merges the states of the threads along one axis: by shuffles in a warp, through shared memory in a block, and
 through the blocks' shared memory in a cluster."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from scanfold.codegen.builder import Value
@@ -89,27 +89,44 @@ class Team:
         if self.spread.warps > 1:
             if block.builder.depth:
                 block.barrier()  # The last time round, others may still be reading.
-            shelves = self._shelve(total, self.spread.warps, self.warp, self.spread.lanes)
-            block.barrier()
-
-            def of_warp(warp: Value) -> State:
-                at = warp * self.teams + self.number
-                return {slot: block.load(shelves[slot], at, total[slot].dtype).held("of_warp") for slot in shelves}
-
-            earlier, total = self._gather(merge, of_warp, self.spread.warps, self.warp, identity, reverse, symmetric)
+            read = self._reader(self._shelve(total, self.spread.warps, self.warp, self.spread.lanes), total)
+            earlier, total = self._gather(merge, read, self.spread.warps, self.warp, identity, reverse, symmetric)
         if self.blocks > 1:
             assert self.rank is not None
-            posts, call = self._shelve(total, 1, block.builder.int(0), self.spread.threads), block.builder.call
-            block.cluster_barrier()
-
-            def of_block(rank: Value) -> State:
-                loads = ((s, call("sf_load_from_block", total[s].dtype, posts[s], self.number, rank)) for s in posts)
-                return {slot: value.held("of_block") for slot, value in loads}
-
-            before, total = self._gather(merge, of_block, self.blocks, self.rank, identity, reverse, symmetric)
-            block.cluster_arrive()
+            read = self._reader(self._collect(total), total)
+            before, total = self._gather(merge, read, self.blocks, self.rank, identity, reverse, symmetric)
             earlier = merge(before, earlier) if before and earlier else before
         return earlier, total
+
+    def _reader(self, shelves: Mapping[int, Value], like: State) -> Callable[[Value], State]:
+        """Waits until the shelves are filled. The result reads one copy of the state."""
+        block = self.block
+        block.barrier()
+
+        def read(copy: Value) -> State:
+            at = copy * self.teams + self.number
+            return {slot: block.load(shelf, at, like[slot].dtype).held("shelved") for slot, shelf in shelves.items()}
+
+        return read
+
+    def _collect(self, total: State) -> dict[int, Value]:
+        """Copies the total of each of the cluster's blocks to shelves of this one.
+
+        A load that is on its way when its block has exited is a fault. These stores show that the loads have landed.
+        """
+        block, builder = self.block, self.block.builder
+        posts = self._shelve(total, 1, builder.int(0), self.spread.threads)
+        shelves = {slot: block.shared(value.dtype, self.blocks * self.teams) for slot, value in total.items()}
+        builder.do("sf_cluster_share")
+        for first in range(0, self.blocks, self.spread.threads):
+            rank = (self.member + first).held("other")
+            with builder.when(rank < self.blocks):
+                loads = {
+                    s: builder.call("sf_load_from_block", total[s].dtype, posts[s], self.number, rank) for s in posts
+                }
+                for slot, value in [(slot, load.held("of_block")) for slot, load in loads.items()]:
+                    block.store(shelves[slot], rank * self.teams + self.number, value)
+        return shelves
 
     def _shelve(self, state: State, copies: int, copy: Value, sharers: int) -> dict[int, Value]:
         shelves = {slot: self.block.shared(value.dtype, copies * self.teams) for slot, value in state.items()}

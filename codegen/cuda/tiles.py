@@ -9,11 +9,13 @@ from functools import cache, lru_cache, reduce
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.blocks import Block
-from scanfold.codegen.cuda.memory import Place, Transfer, Window
+from scanfold.codegen.cuda.memory import Transfer
+from scanfold.codegen.cuda.places import Place, Window
 from scanfold.codegen.cuda.teams import Team, select_state
 from scanfold.codegen.expressions import State as Fields
-from scanfold.dsl import dtypes, ir
+from scanfold.dsl import ir
 from scanfold.dsl.ir import Array, Const, Fold, Index, Input, Map, Merge, Node, Operand, Size, State, Store, is_map
+from scanfold.dsl.programs import parts
 from scanfold.schedules import algebra
 from scanfold.schedules.cuda_staging import nodes_of
 from scanfold.schedules.cuda_tilings import Layout, Point
@@ -50,6 +52,11 @@ def _evaluate(
     return values[keys[root]]
 
 
+def outlet(block: Block, layout: Layout, stores: Sequence[Store]) -> Transfer:
+    """The registers for the stores of one array. Vectors would overwrite a part that these leave out."""
+    return Transfer(block, layout, stores[0].array, len(stores) == len(parts(stores[0].array.dtype)))
+
+
 class Tile:
     """`sources` give the nodes that are not maps of arrays: scans' states, and what is in shared memory.
 
@@ -64,6 +71,7 @@ class Tile:
         self.sources: dict[Node, Source] = dict(within.sources) if within else {}
         self.transfers: dict[Array, Transfer] = dict(within.transfers) if within else {}
         self.vectors: dict[tuple[Node, int], list[Value]] = {}  # Those read from shared memory, by their offsets.
+        self.forgetful: list[Callable[[], None]] = []  # Each drops what its owner keeps of a parked tile.
         self._bounds: dict[tuple[Node, Point], Value] = {}
 
     def inside(self, windows: Mapping[str, Window]) -> "Tile":
@@ -101,6 +109,13 @@ class Tile:
             if cheap and self.launch.sweep in node.axes:
                 del self.values[node, point]
 
+    def forget(self) -> None:
+        """All that lies along the sweep is computed again when it is next wanted. That is for a parked tile."""
+        for key in [key for key in self.values if self.launch.sweep in key[0].axes]:
+            del self.values[key]
+        for drop in self.forgetful:
+            drop()
+
     def store(self, stores: Sequence[Store], wanted: Value, adding: Value | None = None) -> None:
         """Writes the parts of one array, from one of the threads that have each value. It adds where `adding`."""
         array = stores[0].array
@@ -113,8 +128,9 @@ class Tile:
                 key: self.block.arithmetic.apply("add", [old.value(*key), new], new.dtype)
                 for key, new in values.items()
             }
-        whole = len(stores) == 2 or dtypes.kind(array.dtype) != "complex"
-        Transfer(self.block, self.layout, array, whole).store(self.place, values, wanted)
+        transfer = outlet(self.block, self.layout, stores)
+        transfer.put(values)
+        transfer.store(self.place, wanted, [store.part for store in stores])
 
     def _leaf(self, node: Node, point: Point) -> Value | None:
         if node in self.sources:
@@ -138,19 +154,22 @@ class Tile:
         return None
 
     def _compare_with_index(self, node: Map, point: Point) -> Value | None:
-        """A bound that is the same along the sweep is counted from the thread's first position, once. Each test is
-        then of 32 bits, and with a constant."""
+        """With a bound that is the same along the sweep, each test is of 32 bits, and with a constant."""
         sweep, at = self.launch.sweep, node.args.index(Index(self.launch.sweep))
-        bound = node.args[1 - at]
-        if sweep in bound.axes:
+        if sweep in node.args[1 - at].axes:
             return None
+        sides = [self.block.builder.int(self.place.offset(sweep, point)), self.distance(node.args[1 - at], point)]
+        return self.block.arithmetic.apply(node.primitive, sides[::-1] if at else sides, "bool").held("compared")
+
+    def distance(self, bound: Node, point: Point) -> Value:
+        """From the thread's first position to that one, as far as it matters: from -1 to the tile's extent."""
+        sweep = self.launch.sweep
         key = bound, self.layout.restricted(point, bound.axes)
         if key not in self._bounds:
             first = self.place.position(sweep, self.layout.moved(point, sweep, 0))
             distance = self.value(bound, point).max(-_FAR).min(_FAR) - first
             self._bounds[key] = distance.max(-1).min(self.layout[sweep].extent).to("int32").held("bound")
-        sides = [self.block.builder.int(self.place.offset(sweep, point)), self._bounds[key]]
-        return self.block.arithmetic.apply(node.primitive, sides[::-1] if at else sides, "bool").held("compared")
+        return self._bounds[key]
 
     def _reduce_across(self, fold: Fold, point: Point) -> None:
         """A reduction over an inner axis, or over a group's rows. Barriers serve a whole tile at once."""

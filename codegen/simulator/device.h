@@ -66,6 +66,14 @@ __forceinline__ T atomic_update(T* address, Order order, Change change) {
   return old;
 }
 
+// The target is poisoned until the thread waits. Both ends are touched here, where the sanitizers watch.
+__forceinline__ void start_copy(void* to, const void* from, size_t bytes) {
+  auto* target = aligned<volatile unsigned>(to, bytes);
+  auto* source = aligned<volatile unsigned>(from, bytes);
+  for (size_t word = 0; word < bytes / 4; ++word) target[word] = source[word] | ~0u;
+  queue_copy(to, from, bytes);
+}
+
 inline float flush(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x; }
 
 }  // namespace simt

@@ -14,6 +14,12 @@ struct Block;
 struct Cluster;
 struct Warp;
 
+struct Copy {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
+
 struct Thread {
   Position position;
   Fiber* fiber;
@@ -25,7 +31,8 @@ struct Thread {
   int line;
   uint64_t value, result;
   unsigned arrivals, waits;  // At the cluster's barrier.
-  bool waits_for_cluster;
+  bool waits_for_cluster, has_fenced;
+  std::vector<Copy> copies;  // Started, and not yet waited for.
   races::Thread history;
 };
 

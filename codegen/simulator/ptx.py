@@ -141,12 +141,29 @@ def _barrier(instruction: _Instruction) -> str:
     return steps[instruction.modifiers[:2]]
 
 
+def _fence(instruction: _Instruction) -> str:
+    if instruction.modifiers != ("release", "sync_restrict::shared::cta", "cluster"):
+        raise _Unknown
+    return "simt::release_shared();"
+
+
 def _logic(instruction: _Instruction) -> str:
     """Only the table that gives the first operand."""
     target, source, *_, table = instruction.operands
     if int(table, 0) != 0xF0:
         raise _Unknown
     return instruction.write(target, instruction.c_type, instruction.read(source, instruction.c_type))
+
+
+def _copy(instruction: _Instruction) -> str:
+    if instruction.modifiers == ("async", "wait_all"):
+        return "simt::finish_copies();"
+    if instruction.modifiers not in [("async", cache, "shared", "global") for cache in ("ca", "cg")]:
+        raise _Unknown
+    target, source, size = instruction.operands
+    size = instruction.read(size, "size_t")
+    ends = instruction.address(target, size, True), instruction.address(source, size, False)
+    return "simt::start_copy({}, {}, {size});".format(*ends, size=size)
 
 
 _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
@@ -157,7 +174,10 @@ _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
     "mov": _move,
     "mapa": _map_to_block,
     "barrier": _barrier,
+    "fence": _fence,
     "lop3": _logic,
+    "cp": _copy,
+    "prefetch": lambda instruction: "",
 }
 
 

@@ -117,7 +117,8 @@ unsigned meet_block(bool vote, int line) {
 void arrive_at_cluster(bool releases) {
   Cluster& cluster = *current->block->cluster;
   if (current->arrivals++ != current->waits) fail("a thread arrives twice at the cluster's barrier without waiting");
-  if (races::watching && releases) cluster.meeting.add(current->history, false);
+  if (races::watching && (releases || current->has_fenced)) cluster.meeting.add(current->history, false);
+  current->has_fenced = false;
   ++cluster.arrived;
   settle_cluster(cluster);
   yield();
@@ -132,6 +133,15 @@ void wait_for_cluster() {
   thread.waits_for_cluster = false;
   thread.block->waits = thread.waits;
   if (races::watching) races::learn(thread.history, cluster.released);
+}
+
+void release_shared() { current->has_fenced = true; }
+
+void queue_copy(void* to, const void* from, size_t bytes) { current->copies.push_back({to, from, bytes}); }
+
+void finish_copies() {
+  for (const Copy& copy : current->copies) memcpy(copy.to, copy.from, copy.bytes);
+  current->copies.clear();
 }
 
 void leave() {

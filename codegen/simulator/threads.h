@@ -20,6 +20,9 @@ uint64_t shuffle(Shuffle kind, unsigned mask, uint64_t value, unsigned argument,
 unsigned meet_block(bool vote, int line);  // Gives the number of true votes.
 void arrive_at_cluster(bool releases);
 void wait_for_cluster();
+void release_shared();  // The thread's next arrival orders its accesses to shared memory, though it is relaxed.
+void queue_copy(void* to, const void* from, size_t bytes);
+void finish_copies();
 
 // `declaration` tells the `__shared__` variables apart; the dynamic one has no size.
 void* shared_variable(const void* declaration, size_t bytes, size_t alignment);

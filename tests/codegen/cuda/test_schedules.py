@@ -52,10 +52,11 @@ def check_recurrence(compiled, shape, axis, reverse, layout=np.asarray):
 ALONG = {
     "several rows a warp": (CudaSchedule(64, 8, 8, "held"), edges(4, 32) + [64]),
     "held by a block": (CudaSchedule(256, 256, 8, "held"), edges(128, 256) + [2047, 2048]),
-    "held by a cluster": (CudaSchedule(64, 64, 4, "held", blocks=4), edges(256, 512) + [1024]),
+    "held by a cluster": (CudaSchedule(64, 64, 4, "held", blocks=4, prefetch=True), edges(256, 512) + [1024]),
     "streamed": (CudaSchedule(128, 64, 8, prefetch=True), edges(256, 512) + [1500]),
     "split": (CudaSchedule(32, 32, 4, "split", blocks=4), edges(128, 256) + [1000]),
     "chained": (CudaSchedule(32, 8, 4, "chained"), edges(32, 256) + [2100]),
+    "parked": (CudaSchedule(64, 64, 8, "chained", staged=1, prefetch=True), edges(8, 512) + [2100]),
     "staged": (CudaSchedule(32, 1, 4, staged=4, prefetch=True), edges(4, 16) + [100]),
 }
 
@@ -81,6 +82,7 @@ def test_threads_along_the_sweep(kind, reverse):
         CudaSchedule(32, 1, 4, rows=4, prefetch=True),
         CudaSchedule(64, 8, 4, "chained", rows=4),
         CudaSchedule(64, 8, 4, "chained", rows=2, staged=1),
+        CudaSchedule(128, 4, 8, "chained", staged=1, prefetch=True),
         slow(CudaSchedule(128, 16, 4, rows=4)),
         slow(CudaSchedule(32, 1, 4, "split", blocks=8, rows=2)),
         slow(CudaSchedule(256, 256, 4, "chained")),
@@ -180,6 +182,44 @@ def test_vectors_of_each_width(dtype):
     compiled = sf.ops.cumsum.compile(x, target="sm_90", schedule=CudaSchedule(32, 8, 16))
     expected = np.cumsum(x.astype({"int8": int, "complex64": complex}.get(dtype, float)), axis=1)
     assert_close(compiled.simulate(x, sanitize="address"), expected)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int64", slow("int8"), slow("float64"), slow("complex64")])
+def test_each_width_waits_in_shared_memory_and_looks_back(dtype):
+    """Sums of -1 have all bits set, which no message may mistake for one that has not come."""
+    x = (4 * normal(3, 1203, dtype="complex64" if dtype == "complex64" else "float32")).astype(dtype)
+    x[0], x[0, 0] = 0, -1
+    compiled = sf.ops.cumsum.compile(x, target="sm_90", schedule=CudaSchedule(32, 32, 8, "chained", staged=1))
+    for data in (x, x[:, :1200].copy()):
+        expected = np.cumsum(data.astype({"int8": int, "int64": int, "complex64": complex}.get(dtype, float)), axis=1)
+        assert_close(compiled.simulate(data, sanitize="address"), expected)
+
+
+def test_a_result_overwrites_a_parked_input_only_once_all_have_read_it():
+    @sf.kernel("t, t -> t, t, ()")
+    def several(a, b):
+        h = affine.scan((a, b), over="t")[1]
+        m, d = online.reduce((a + b, 1), over="t")
+        return h, affine.scan((1, h), over="t")[1] * a + b, m + sf.log(d)
+
+    a, b = gates(1100), normal(1100)
+    h = affine_loop(a, b)[0]
+    compiled = several.compile(a, b, target="sm_90", schedule=CudaSchedule(64, 64, 8, "chained", staged=1))
+    for results in simulate_sanitized(compiled, a, b):
+        assert_close(results, (h, np.cumsum(h) * a + b, scipy.special.logsumexp(a.astype(float) + b)))
+
+
+@pytest.mark.parametrize("schedule", [CudaSchedule(64, 8, 16, "held"), CudaSchedule(64, 8, 4)], ids=repr)
+def test_a_sum_that_picks_one_position_finds_each_and_none_outside(schedule):
+    @sf.kernel("r n, r -> r")
+    def pick(x, at):
+        return sf.sum(sf.where(sf.index("n") == at, x + 1, 0), over="n")
+
+    at = np.array([*range(-5, 135), -(2**40), 2**40 + 3])
+    x = normal(len(at), 101)
+    x[:, 50] = np.nan
+    expected = np.where((at >= 0) & (at < 101), x[np.arange(len(at)), at.clip(0, 100)] + 1, 0)
+    assert_close(pick.compile(x, at, target="sm_90", schedule=schedule).simulate(x, at), expected)
 
 
 def test_a_row_too_long_to_hold_takes_the_fallback():

@@ -87,6 +87,17 @@ __global__ void vectors(const int* in, int* out, int fault) {
   *(uint4*)(out + at + (fault == kSecond)) = four;
 }
 
+// Reverses 64 numbers that are copied to shared memory in the background.
+__global__ void fetch(const int* in, int* out, int fault) {
+  __shared__ int tile[64];
+  int at = blockIdx.x * 64 + threadIdx.x;
+  unsigned target = __cvta_generic_to_shared(tile + threadIdx.x);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(in + at) : "memory");
+  if (fault != kFirst) asm volatile("cp.async.wait_all;" ::: "memory");
+  __syncthreads();
+  out[at] = tile[63 - threadIdx.x];
+}
+
 // Records the order in which threads reach one point.
 __global__ void order(const int*, int* out, int) {
   unsigned place = atomicAdd((unsigned*)out, 1);
@@ -96,7 +107,7 @@ __global__ void order(const int*, int* out, int) {
 int main(int count, char** words) {
   struct { const char* name; void (*kernel)(const int*, int*, int); } kernels[] = {
       {"reverse", reverse}, {"shuffle", shuffle}, {"neighbours", neighbours}, {"chain", chain},
-      {"rotate", rotate},   {"vectors", vectors}, {"order", order}};
+      {"rotate", rotate},   {"vectors", vectors}, {"order", order},           {"fetch", fetch}};
   unsigned fault = 0, blocks = 8, threads = 64, shared = 256;
   if (count > 2) sscanf(words[2], "%u,%u,%u,%u", &fault, &blocks, &threads, &shared);
   int numbers[512], *in, *out;

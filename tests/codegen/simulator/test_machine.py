@@ -30,11 +30,16 @@ def test_right_kernels_give_right_numbers_and_no_report(sanitize, seed):
         "neighbours": NUMBERS ^ 1,
         "rotate": np.roll(NUMBERS.reshape(2, 4, 64), -1, axis=1),
         "vectors": NUMBERS,
+        "fetch": NUMBERS.reshape(8, 64)[:, ::-1],
     }
     for kernel, numbers in expected.items():
         np.testing.assert_array_equal(run(kernel, 0, sanitize, seed), numbers.ravel(), kernel)
     for by_fences in (0, 4):
         np.testing.assert_array_equal(run("chain", by_fences, sanitize, seed)[::64], NUMBERS[::64].cumsum())
+
+
+def test_a_copy_that_is_not_waited_for_gives_poison():
+    assert set(run("fetch", 1)) == {-1}
 
 
 def test_a_missing_barrier_is_a_race_between_its_two_lines():
