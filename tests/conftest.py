@@ -1,7 +1,13 @@
-"""Gives each test run a cache folder of its own, unless SCANFOLD_CACHE_DIR names one."""
+"""Gives each test run a cache folder of its own, unless SCANFOLD_CACHE_DIR names one, and routes to a GPU."""
 
 import os
 import tempfile
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--simulate-on-gpu", action="store_true", help="run on a CUDA device what tests would simulate")
 
 
 def pytest_configure(config):
@@ -10,6 +16,16 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="scanfold-tests-")
         os.environ["SCANFOLD_CACHE_DIR"] = folder.name
         config.add_cleanup(folder.cleanup)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def simulate_on_gpu(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("simulate_on_gpu"):
+            from support.on_device import bind
+
+            patch.setattr("scanfold.compiled._Simulator._bind", bind)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -14,6 +14,7 @@ WORK = {
     "a long row": (sf.ops.softmax, {}, [((1, 70001), DATA)]),
     "a long scan": (sf.ops.linear_recurrence, {}, [((2, 40003), GATE), ((2, 40003), DATA)]),
     "time in the middle": (sf.ops.linear_recurrence, {"axis": 1}, [((2, 515, 37), GATE), ((2, 515, 37), DATA)]),
+    "a long scan of channels": (sf.ops.linear_recurrence, {"axis": 1}, [((1, 9001, 16), GATE), ((1, 9001, 16), DATA)]),
     "a selective scan": (
         sf.ops.selective_scan,
         {},
