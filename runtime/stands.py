@@ -147,6 +147,8 @@ class Cuda(Host):
     def time(self, call: Callable[[], object]) -> float:
         call()
         once = self._time(call, 1)
+        if once > _TIMING_SECONDS:
+            return once
         return self._time(call, int(min(max(_TIMING_SECONDS / (once + 1e-4), 3), 100)))
 
     def _time(self, call: Callable[[], object], repeats: int) -> float:

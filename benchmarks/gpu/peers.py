@@ -72,9 +72,10 @@ def _triton_scan(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _accelerated_scan(a: Tensor, b: Tensor) -> Tensor:
-    """Its CUDA kernel takes lengths of up to 65,536, and its Triton one any."""
-    scan: Peer = import_module("accelerated_scan.warp" if a.shape[1] <= 65536 else "accelerated_scan.scalar").scan
-    return scan(a[None], b[None])[0]
+    """Its Triton kernel takes any length. In 0.3.1, its CUDA one overruns half-precision rows of more than 2,048."""
+    fits = a.shape[1] <= (65536 if a.dtype == torch.float32 else 2048)
+    scan: Peer = import_module("accelerated_scan.warp" if fits else "accelerated_scan.scalar").scan
+    return scan(a.unsqueeze(1), b.unsqueeze(1)).squeeze(1)
 
 
 def _selective_loop(*inputs: Tensor) -> Tensor:
