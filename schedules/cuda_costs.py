@@ -28,7 +28,7 @@ _CACHE_SPEEDUP = 5
 _OVERLAP = 3.5  # The norm in which the units' times add up: all but the longest are partly hidden.
 _FEW_SPARE, _MANY_SPARE = 2, 16  # The registers that the compiler takes beyond a thread's needs.
 _REFETCHED = 0.05  # The share of the bytes that prefetching wastes when the resident tiles crowd the cache.
-_MOST_RESIDENT = 16  # Blocks that a multiprocessor of any architecture can hold.
+_MOST_ASKED = 16  # Blocks that a multiprocessor of even the smallest architecture can hold.
 # The share of the cache between a tile and the one that its block prefetches. Further on, lines leave it unused.
 _HELD_REACH, _PARKED_REACH = 1 / 25, 1 / 10
 
@@ -60,7 +60,7 @@ def _asked(tiling: Tiling, demand: Demand, device: Device) -> int:
         return 0
     registers = max(demand.registers, 64) if tiling.parked else _with_room(demand.registers)
     fitting = int(REGISTERS / (tiling.threads * registers)), device.resident(tiling.threads, 1, demand.shared_bytes)
-    return max(1, min(*fitting, -(-demand.blocks // device.multiprocessors), _MOST_RESIDENT))
+    return max(1, min(*fitting, -(-demand.blocks // device.multiprocessors), _MOST_ASKED))
 
 
 def _lifetime(tiling: Tiling, demand: Demand, device: Device) -> float:

@@ -8,6 +8,7 @@ from scanfold.schedules.targets import Target
 REGISTERS = 65536  # Of a multiprocessor.
 MAX_THREADS = 1024
 MAX_CLUSTER = 8  # The largest that every device with clusters can launch.
+MAX_RESIDENT = 32  # Blocks of a multiprocessor.
 _KIB, _MIB = 1 << 10, 1 << 20
 
 
@@ -34,7 +35,10 @@ class Device:
         """How many such blocks fit a multiprocessor. The system keeps 1 KiB of shared memory for each."""
         by_memory = (self.shared_bytes + _KIB) // (shared_bytes + _KIB)
         return max(
-            1, min(REGISTERS // (threads * math.ceil(registers / 8) * 8), self.threads // threads, by_memory, 32)
+            1,
+            min(
+                REGISTERS // (threads * math.ceil(registers / 8) * 8), self.threads // threads, by_memory, MAX_RESIDENT
+            ),
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array
 from scanfold.schedules.cuda_staging import tile_extents
-from scanfold.schedules.cuda_tilings import Tiling, doubled, vector_length
+from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Tiling, doubled, vector_length
 from scanfold.schedules.launches import Launch
 
 _BANK_BYTES = 128  # Shared memory's banks repeat after so many.
@@ -61,4 +61,4 @@ def hosts(inputs: Sequence[Array], results: Sequence[Array], tiling: Tiling) -> 
 def parked_bytes(inputs: Sequence[Array], results: Sequence[Array], launch: Launch, tiling: Tiling) -> int:
     guests = hosts(inputs, results, tiling)
     arrays = (array for array in (*inputs, *results) if array not in guests)
-    return sum(-(-berth(array, launch, tiling).size // vector_length(array)) * 16 for array in arrays)
+    return sum(-(-berth(array, launch, tiling).size // vector_length(array)) * VECTOR_BYTES for array in arrays)

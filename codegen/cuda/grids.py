@@ -117,7 +117,8 @@ class Grid:
         """The rows that follow these on the chip: the group's next, or else those of a block that starts later."""
         if self.launch.group and self.repeats > 1:
             axis = self.launch.group.axis
-            return self, {**windows, axis: self._window(axis, windows[axis].origin + self.tiling.layout[axis].extent)}
+            origin = (windows[axis].origin + self.tiling.layout[axis].extent).min(self.block.size(axis) - 1)
+            return self, {**windows, axis: self._window(axis, origin)}
         later, last = copy(self), self.block.count("count_blocks", self.blocks) - 1
         later._settle(last.min(self.number.to("int64") + self.tiling.ahead).to("int32").held("later"))
         return later, later.windows()

@@ -216,7 +216,8 @@ class Sweep:
         later, rows = self.grid.successor(self.row.place.windows)
         windows = {**rows, self.sweep: later.stretch(self.launch, self.tiling, rows).window(later.rank)}
         for array in own_reads(self.launch):
-            Transfer(self.block, layout_of(array), array).prefetch(Place(self.block, layout_of(array), windows))
+            place = Place(self.block, layout_of(array), windows)
+            Transfer(self.block, place.layout, array).prefetch(place)
 
     def _staged(self, trip: Pass, carries: Mapping[Fold, Mapping[int, Variable]], plan: Staging) -> None:
         block, in_use = self.block, self.block.shared_in_use

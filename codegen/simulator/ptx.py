@@ -155,6 +155,11 @@ def _logic(instruction: _Instruction) -> str:
     return instruction.write(target, instruction.c_type, instruction.read(source, instruction.c_type))
 
 
+def _prefetch(instruction: _Instruction) -> str:
+    """It reads a byte, so that the address sanitizer sees where it points."""
+    return f"(void)*(const volatile char*){instruction.address(instruction.operands[0], '1', False)};"
+
+
 def _copy(instruction: _Instruction) -> str:
     if instruction.modifiers == ("async", "wait_all"):
         return "simt::finish_copies();"
@@ -177,7 +182,7 @@ _MEANINGS: dict[str, Callable[[_Instruction], str]] = {
     "fence": _fence,
     "lop3": _logic,
     "cp": _copy,
-    "prefetch": lambda instruction: "",
+    "prefetch": _prefetch,
 }
 
 

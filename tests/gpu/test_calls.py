@@ -75,11 +75,11 @@ def test_a_test_of_a_clamped_integer_survives_the_compiler(gpu):
 
 def test_a_compiled_model_trains_under_autocast(gpu):
     def model(x, weight):
-        return sf.ops.logsumexp(sf.ops.linear_recurrence(torch.sigmoid(x @ weight), x @ weight.T, axis=1)).sum()
+        return sf.ops.logsumexp(sf.ops.linear_recurrence(torch.sigmoid(x @ weight), x @ weight.T, axis=1))
 
     def gradient(function):
         with torch.autocast(gpu.device, torch.bfloat16):
-            return torch.autograd.grad(function(x, weight), weight)
+            return torch.autograd.grad(function(x, weight), weight, x[..., 0].bfloat16())
 
     x, weight = gpu.uniform((2, 70, 24)), gpu.uniform((24, 24), -0.2, 0.2).requires_grad_()
     assert_close(gradient(torch.compile(model, fullgraph=True, backend="aot_eager")), gradient(model), 2e-2)

@@ -138,6 +138,13 @@ def test_replays_and_sums_over_rows(schedule):
         assert_close(results, expected)
 
 
+def test_a_group_prefetches_its_next_row_and_none_past_the_last():
+    kernel = sf.kernel("b t -> t")(lambda x: sf.sum(x * sf.sum(x, over="t"), over="b"))
+    x, schedule = normal(6, 512), CudaSchedule(128, 128, 4, "held", prefetch=True, repeats=4)
+    result = kernel.compile(x, target="sm_90", schedule=schedule).simulate(x, sanitize="address")
+    assert_close(result, x.astype(float).sum(1) @ x)
+
+
 def test_split_keys_with_lanes_across_the_head():
     @sf.kernel("h e, k e, k v -> h v")
     def attend(q, keys, values):
