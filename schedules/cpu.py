@@ -195,6 +195,8 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int)
         fast = one_pass(launch)
     if reorders:
         fast = rewrites.widen_where(fast, lambda fold: algebra.needs_wide_tree(fold.merge))
+    else:
+        fast = rewrites.with_serial_adjoints(fast)
     fast = cpu_rewrites.with_bounded_exps(fast, launch)
     fast = cpu_rewrites.with_narrow_positions(fast) if short else fast
     # The float64 states of parts have far more range than float32 data needs, but no more than float64 data.

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import reduce
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import (
@@ -24,7 +23,7 @@ from scanfold.dsl.ir import (
     walk,
 )
 from scanfold.schedules import hazards
-from scanfold.schedules.launches import Launch, Redo
+from scanfold.schedules.launches import Launch
 
 _QUICK_EXP2_LIMIT = 60  # The greatest argument of "fexp2".
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -71,11 +70,7 @@ def with_bounded_exps(launch: Launch, original: Launch) -> Launch:
         return apply("fexp2", moving * scaled)
 
     fast = launch.with_roots(rewrite(launch.roots, rule))
-    if not doubts:
-        return launch
-    return replace(
-        fast, redo=Redo(reduce(Node.__or__, doubts + ([fast.redo.condition] if fast.redo else [])), original.stores)
-    )
+    return hazards.redone(fast, original, doubts) if doubts else launch
 
 
 def _narrow(node: Node) -> Node | None:

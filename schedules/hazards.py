@@ -4,7 +4,7 @@ The test is itself IR, computed beside the results. A row that fails it is redon
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import reduce
 
@@ -27,7 +27,7 @@ from scanfold.dsl.ir import (
 from scanfold.dsl.merges import is_float, unguarded
 from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo
-from scanfold.schedules.rewrites import floor_of_leader
+from scanfold.schedules.rewrites import floor_of_leader, with_serial_adjoints
 
 _KEEP_INFINITY = ("add", "sub", "mul", "neg")  # With an operand that is not finite, their result is not.
 _HARMLESS_GROWTH = 2**16  # What all steps lose to underflow, times this, is still less than the least normal number.
@@ -52,8 +52,13 @@ def checked(
         return fast
     inner = [axis for axis, _ in fast.inner]
     flags = (total("or", doubt, [axis for axis in inner if axis in doubt.axes]) for doubt in doubts)
+    return redone(fast, original, flags)
+
+
+def redone(fast: Launch, original: Launch, flags: Iterable[Node]) -> Launch:
+    """`fast`, which also redoes as `original` each row where one of the flags is set."""
     earlier = [fast.redo.condition] if fast.redo else []
-    return replace(fast, redo=Redo(reduce(Node.__or__, [*earlier, *flags]), original.stores))
+    return replace(fast, redo=Redo(reduce(Node.__or__, [*earlier, *flags]), with_serial_adjoints(original).stores))
 
 
 def _doubts(launch: Launch, fold: Fold, span: int | None, wide: bool) -> Iterator[Node]:

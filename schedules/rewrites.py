@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
@@ -139,10 +140,12 @@ def _undamped(result: Node) -> Node:
     return rewrite(merges.unguarded([result]), lambda node: gaps.get(node, node))[0]
 
 
+@lru_cache(maxsize=256)
 def with_serial_adjoints(launch: Launch) -> Launch:
     """A cotangent's scan of (a, a c) steps as a (h + c), which only a serial sweep can: it is no longer associative.
 
-    The gradients need h + c anyway, and often its product with a, which is then the state itself.
+    That is how a loop's cotangent steps, so it stays finite wherever that does. The gradients need h + c anyway, and
+    often its product with a, which is then the state itself.
     """
     known: dict[frozenset[Node], Node] = {}
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import gradients, programs
-from support.backends import assert_close, listed, normal, slow
+from support.backends import TARGETS, assert_close, listed, normal, slow, varied_schedules
 from support.operators import add
 
 import scanfold as sf
@@ -193,3 +193,18 @@ def test_a_maximum_that_is_compared_with_a_scan_is_found_again():
         assert torch.equal(
             torch.autograd.grad(at_the_peak.compile(x, v, schedule=schedule)(x, v).sum(), v)[0], expected
         )
+
+
+@pytest.mark.parametrize(
+    ("backend", "most"), [("cpu", 3), ("simulator", 2), slow("cpu", None), slow("simulator", None)]
+)
+def test_a_cotangent_is_finite_wherever_a_loop_has_it_so(backend, most):
+    """A product of a gate and a cotangent may overflow, or be inf times 0, where the loop never forms it."""
+    a, cotangent = np.ones((2, 40, 4), np.float32)
+    a[0, 2], cotangent[0] = np.inf, [0, 0, 0, 1]
+    a[1, 2], cotangent[1] = 1e30, [1, 1, 1e10, -1e10]
+    kernel, expected = sf.ops.linear_recurrence, [[np.inf, np.inf, 1, 1], [2, 1, 0, -1e10], *[[4, 3, 2, 1]] * 38]
+    for schedule in varied_schedules(backend, kernel, a, a, most=most, backward=True):
+        compiled = kernel.compile(a, a, target=TARGETS[backend], schedule=schedule, backward=True)
+        gradients = (compiled if backend == "cpu" else compiled.simulate)(cotangent, a, np.ones_like(a))
+        np.testing.assert_array_equal(gradients[1], np.float32(expected), repr(schedule))
