@@ -34,12 +34,8 @@ class Device:
     def resident(self, threads: int, registers: float, shared_bytes: int) -> int:
         """How many such blocks fit a multiprocessor. The system keeps 1 KiB of shared memory for each."""
         by_memory = (self.shared_bytes + _KIB) // (shared_bytes + _KIB)
-        return max(
-            1,
-            min(
-                REGISTERS // (threads * math.ceil(registers / 8) * 8), self.threads // threads, by_memory, MAX_RESIDENT
-            ),
-        )
+        by_registers = REGISTERS // (threads * math.ceil(registers / 8) * 8)
+        return max(1, min(by_registers, self.threads // threads, by_memory, MAX_RESIDENT))
 
 
 _DEVICES = {

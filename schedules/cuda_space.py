@@ -62,7 +62,9 @@ class Space:
     def __iter__(self) -> Iterator[CudaSchedule]:
         yield self.plainest()
         direct = self._with_inner() if self.launch.inner else self._across() if self.dense > 1 else self._along()
-        ways = (schedule for shape in (*direct, *self._staged()) for schedule in self._ways(shape))
+        ways = (
+            schedule for shape in (*direct, *self._staged(), *self._staged_across()) for schedule in self._ways(shape)
+        )
         for schedule in (*ways, *self._parked()):
             yield from self._variants(schedule)
 
@@ -123,6 +125,13 @@ class Space:
                     if held * tile <= 32 * threads and (items >= 8 or not self.replays):
                         tile = max(items, min(tile, self.length))
                         yield CudaSchedule(threads, 1, items, inner=inner, rows=rows, staged=tile // items)
+
+    def _staged_across(self) -> Iterator[CudaSchedule]:
+        """A vector of narrow rows has more states than suit one thread, so it is dealt out through shared memory."""
+        if self.launch.inner or not self.dense >= self.vector > 4 or not can_chain(self.launch):
+            return
+        for threads in (threads for threads in (128, 256) if 2 * threads <= self.dense):
+            yield CudaSchedule(threads, 1, min(16, self.length), rows=2, staged=1)
 
     def _parked(self) -> Iterator[CudaSchedule]:
         """Chained tiles that wait in shared memory. Rows that lie side by side are taken a cache line at a time."""

@@ -20,7 +20,7 @@ from scanfold.codegen.expressions import State
 from scanfold.codegen.launching import Extent
 from scanfold.dsl import dtypes
 
-_POLLED_AT_ONCE = 8  # Messages of a thread.
+_POLLED_AT_ONCE = 12  # Messages of a thread.
 _NAP = 100  # Nanoseconds between polls.
 
 
