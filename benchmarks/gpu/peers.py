@@ -29,9 +29,11 @@ def _every_peer(case: Case, compiler: str) -> dict[str, Peer]:
     torch._functorch.config.donated_buffer = False  # The same backward runs many times.
     compiled = partial(torch.compile, backend=compiler, dynamic=False, fullgraph=True)
     if case.operation == "linear_recurrence":
-        found: dict[str, Peer] = {"torch": _doubling_scan, "torch.compile": compiled(_associative_scan)}
+        found: dict[str, Peer] = {"torch": _doubling_scan}
         time_last = len(case.sizes) == 2
-        found |= {} if case.backward else {"Triton": _triton_scan} | ({"CUB": _cub_scan} if time_last else {})
+        if not case.backward:  # The compiled backward of torch 2.11's scan does not finish in 90 s.
+            found |= {"torch.compile": compiled(_associative_scan), "Triton": _triton_scan}
+            found |= {"CUB": _cub_scan} if time_last else {}
         return found | ({"accelerated-scan": _accelerated_scan} if time_last else {})
     if case.operation == "selective_scan":
         return {"torch": _selective_loop, "mamba_ssm": _mamba_scan}

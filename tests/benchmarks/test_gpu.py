@@ -10,6 +10,8 @@ import pytest
 from benchmarks.gpu import peers, tables
 from benchmarks.gpu.cases import cases
 from benchmarks.gpu.measuring import Session, call_of
+from scanfold.schedules import records, targets
+from scanfold.schedules.choice import Choices
 
 ROOT = Path(__file__).parents[2]
 
@@ -44,6 +46,16 @@ def test_the_table_holds_each_row_against_its_goals():
     for words in ("2 TB/s", "copy: 0.90x meets 0.85x", "best Python peer: 3.00x meets", "tuned: 0.80x MISSES 0.87x"):
         assert words in page
     assert "WRONG" in tables.page("heading", {case.name: row | {"agrees": False}}, [], [case])
+
+
+@pytest.mark.parametrize("words", ["softmax n=262144", "linear_recurrence d=16", "selective_scan backward"])
+def test_the_records_of_the_h100_still_fit_their_rows(words, monkeypatch):
+    monkeypatch.setenv("SCANFOLD_RECORDS_DIR", str(ROOT / "benchmarks/gpu/records"))
+    for case in cases(words):
+        spec, values = call_of(case)
+        problem = spec.problem(values)
+        record, _ = records.lookup(Choices(problem.program, problem.sizes, targets.architecture("sm_90")))
+        assert record.measured and "H100" in record.device
 
 
 @pytest.mark.slow
