@@ -120,7 +120,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.5 if floods else 1)
             again = array in seen and not (schedule.resident or launch.linked)
             moved += size if distance is None or again else 0
-        seen |= read
+        seen |= read | written
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
     if tiling.turned:

@@ -101,7 +101,8 @@ class Tiling:
     @cached_property
     def pipeline(self) -> Pipeline:
         schedule, short = self.schedule, self._rows_a_vector > 1 or bool(self.turned)
-        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, short, self.turned)
+        lends = bool(schedule.lanes) and not (schedule.resident or schedule.streaming or self.launch.split)
+        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, short, lends)
 
     @cached_property
     def _plain_rows(self) -> bool:
@@ -337,7 +338,8 @@ class Tiling:
         )
         written = any(array.role == "result" for array in across)  # Interleaved rows would be written in part lines.
         # Long rows are often a page apart, and then a set of the first cache holds only a few.
-        strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 if written else 4
+        reduces = any(isinstance(job, Reduce) for job in stage.jobs)  # It adds to its totals after each strip.
+        strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 + reduces if written else 4
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:

@@ -11,12 +11,10 @@ from dataclasses import dataclass, field
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Index, Input, Map, Node, State, Store, is_map, total, walk
 from scanfold.dsl.merges import SELECTIONS
-from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra
+from scanfold.schedules.cpu_loans import is_costly, with_loan
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.passes import passes
-
-_WORTH_KEEPING = 6  # The cost of a primitive from which storing its result beats computing it again.
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,28 +119,22 @@ class Pipeline:
         return found
 
 
-def pipeline(
-    launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, turned: frozenset[Array]
-) -> Pipeline:
+def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, lends: bool) -> Pipeline:
     """
     rows:      the parallel axis that a block runs along.
     lanes:     the axis that scans put across the lanes. With None, all is scalar and every fold runs in order.
     resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
     short:     whether it is too short for a carry to drift.
-    turned:    the arrays that stages with `rows` across their lanes read and write, though they lie along the sweep.
+    lends:     whether a result's memory may hold a value between passes.
     """
-    return _Stager(launch, rows, lanes, resident, short, turned).run()
-
-
-def _is_costly(node: Node) -> bool:
-    return isinstance(node, Map) and PRIMITIVES[node.primitive].cost >= _WORTH_KEEPING
+    return _Stager(launch, rows, lanes, resident, short, lends).run()
 
 
 class _Stager:
     def __init__(
-        self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, turned: frozenset[Array]
+        self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, lends: bool
     ) -> None:
-        self.turned = turned
+        self.turned, self.lends = frozenset(launch.turned), lends
         self.launch, self.rows, self.lanes, self.resident, self.short = launch, rows, lanes, resident, short
         self.inner = frozenset(axis for axis, _ in launch.inner)
         self.order = (*([rows] if rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
@@ -157,7 +149,7 @@ class _Stager:
     def run(self) -> Pipeline:
         launch, items = self.launch, list[Stage | Transpose | Sweep]()
         checkpoints: dict[Fold, dict[int, Buffer]] = {}
-        for trip in passes(launch):
+        for trip in with_loan(launch, passes(launch)) if self.lends else passes(launch):
             for fold in launch.folds:
                 if fold in (*trip.carried, *trip.replayed) and fold not in self.carries:
                     self._fold(fold)
@@ -282,7 +274,7 @@ class _Stager:
                 return isinstance(node, State) or node in self.makers
             if is_map(node, "cast") and isinstance(node.args[0], Index):  # Counting is cheaper than loading.
                 return False
-            return self._chip(node.axes) < domain or (node in self.makers and (_is_costly(node) or node in self.taken))
+            return self._chip(node.axes) < domain or (node in self.makers and (is_costly(node) or node in self.taken))
 
         needs = [node for node in walk(roots, is_taken) if is_taken(node)]
         for node in needs:
@@ -311,7 +303,7 @@ class _Stager:
         if self.turned and domain == {self.rows, self.launch.sweep} and lane in (None, self.rows):
             lane, over = self.rows, self.launch.sweep
         body, needs, scanning = self._body(domain), self._needs(roots, domain), reverse is not None
-        costly = [node for node in walk(roots, set(needs).__contains__) if node not in needs and _is_costly(node)]
+        costly = [node for node in walk(roots, set(needs).__contains__) if node not in needs and is_costly(node)]
         across_lanes = scanning and lane == over
         if costly and across_lanes:
             self._place(costly, domain)
@@ -334,7 +326,7 @@ class _Stager:
             if not isinstance(stage, Stage) or stage.domain != domain or (required and stage.lane != chosen):
                 continue
             # A scan across the lanes and a costly function do not fit the registers together.
-            if (across_lanes and any(map(_is_costly, stage.nodes))) or (costly and stage.scans_across_lanes):
+            if (across_lanes and any(map(is_costly, stage.nodes))) or (costly and stage.scans_across_lanes):
                 continue
             if scanning and (stage.serial != over or stage.reverse not in (None, reverse)):
                 continue
