@@ -144,25 +144,19 @@ def _undamped(result: Node) -> Node:
 def with_serial_adjoints(launch: Launch) -> Launch:
     """A cotangent's scan of (a, a c) steps as a (h + c), which only a serial sweep can: it is no longer associative.
 
-    That is how a loop's cotangent steps, so it stays finite wherever that does. The gradients need h + c anyway, and
-    often its product with a, which is then the state itself.
+    That is how a loop's cotangent steps, so it stays finite wherever that does. The gradients need h + c anyway.
     """
-    known: dict[frozenset[Node], Node] = {}
 
     def rule(node: Node) -> Node:
-        if isinstance(node, Fold) and node.merge.name == "adjoint" and len(node.elements) == 2:
-            (gain, offset), left, right = node.elements, node.merge.left, node.merge.right
-            if node.merge.results[1] is right[0] * left[1] + right[1] and is_map(offset, "mul") and gain in offset.args:
-                direct, step = offset.args[1 - offset.args.index(gain)], right[0] * (right[1] + left[1])
-                merge = replace(node.merge, results=(node.merge.results[0], step))
-                fold = replace(node, merge=merge, elements=(gain, direct))
-                known[frozenset((direct + State(fold, 1, "before"), gain))] = State(fold, 1, "after")
-                return fold
-        for inner, last in (node.args, node.args[::-1]) if is_map(node, "mul") else ():
-            for first, other in (inner.args, inner.args[::-1]) if is_map(inner, "mul") else ():
-                if (state := known.get(frozenset((first, last)))) is not None:
-                    return state * other
-        return node
+        if not (isinstance(node, Fold) and node.merge.name == "adjoint" and len(node.elements) == 2):
+            return node
+        (gain, offset), left, right = node.elements, node.merge.left, node.merge.right
+        if not (
+            node.merge.results[1] is right[0] * left[1] + right[1] and is_map(offset, "mul") and gain in offset.args
+        ):
+            return node
+        merge = replace(node.merge, results=(node.merge.results[0], right[0] * (right[1] + left[1])))
+        return replace(node, merge=merge, elements=(gain, offset.args[1 - offset.args.index(gain)]))
 
     return launch.with_roots(rewrite(launch.roots, rule))
 

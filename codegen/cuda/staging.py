@@ -12,7 +12,7 @@ from scanfold.codegen.lanes import doublings
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Fold
 from scanfold.schedules.cuda_staging import Staged, coalesced, shelf
-from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Point, Tiling, doubled
+from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Layout, Point, Tiling, doubled
 from scanfold.schedules.launches import Launch
 
 _BATCH = 8  # Items. The compiler starts no later item's reads before a write, so writes are gathered.
@@ -37,8 +37,12 @@ class SharedTile:
         size = dtypes.itemsize(self.node.dtype)
         return min(tile.layout[self.shelf.fastest or ""].run, VECTOR_BYTES // size) if size >= 4 else 1
 
+    def is_private(self, layout: Layout) -> bool:
+        """Whether each thread reads just what it wrote there, and so needs no barrier before it writes again."""
+        return layout == self.layout and layout.bits(self.node.axes) == self.block.threads - 1
+
     def supply(self, tile: Tile, shift: Value | int = 0) -> None:
-        """Makes the tile read the value from here."""
+        """Makes the tile read the value from here, so that no register need keep it."""
         builder, dtype = self.block.builder, self.node.dtype
         base, width = self._base(tile, shift), self._width(tile)
 
@@ -58,6 +62,8 @@ class SharedTile:
             return reduce(self._add, map(read, offsets))
 
         tile.sources[self.node] = value
+        for point in tile.layout.points(self.node.axes):
+            tile.values.pop((self.node, point), None)
 
     def _add(self, a: Value, b: Value) -> Value:
         return self.block.arithmetic.apply("add", [a, b], a.dtype).held("sum")

@@ -93,9 +93,11 @@ class Sweep:
 
     def _compute_stores(self, trip: Pass, tile: Tile, item: int) -> None:
         for store in trip.stores:
-            value = summand(store) if self.launch.sums(store) else store.value
-            for point in tile.layout.points(value.axes - {self.sweep}):
-                tile.value(value, tile.layout.moved(point, self.sweep, item))
+            self._compute(tile, summand(store) if self.launch.sums(store) else store.value, item)
+
+    def _compute(self, tile: Tile, node: Node, item: int) -> None:
+        for point in tile.layout.points(node.axes - {self.sweep}):
+            tile.value(node, tile.layout.moved(point, self.sweep, item))
 
     def _held(self, trip: Pass, done: set[Fold], kept: Sequence[Store]) -> None:
         self.row.load(self.row.arrays(roots_of(trip)))
@@ -238,6 +240,8 @@ class Sweep:
         def fill_results(shift: Value, tile: Tile, item: int) -> None:
             for shared in results:
                 batch = shared.batch(tile)
+                if trip.replayed and shared.staged.summed:  # Its terms free the registers of the replayed states.
+                    self._compute(tile, shared.node.args[0].args[0], item)
                 if item % batch == (0 if trip.reverse else batch - 1):
                     shared.fill(tile, shift, range(item - item % batch, item - item % batch + batch))
 
@@ -266,7 +270,7 @@ class Sweep:
                 self._whole_or_ragged(self.row.inside({self.sweep: part}), body)
             block.barrier()
             for layout in dict.fromkeys(outlets.values()):
-                for shared in results:
+                for shared in (*results, *(shared for shared in operands if shared.is_private(layout))):
                     shared.supply(tiles[layout])
                 self.write(tiles[layout], (store for store in trip.stores if outlets[store] == layout))
         block.barrier()

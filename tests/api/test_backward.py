@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import gradients, programs
 from support.backends import TARGETS, assert_close, listed, normal, slow, varied_schedules
-from support.operators import add
+from support.operators import add, affine
 
 import scanfold as sf
 
@@ -208,3 +208,10 @@ def test_a_cotangent_is_finite_wherever_a_loop_has_it_so(backend, most):
         compiled = kernel.compile(a, a, target=TARGETS[backend], schedule=schedule, backward=True)
         gradients = (compiled if backend == "cpu" else compiled.simulate)(cotangent, a, np.ones_like(a))
         np.testing.assert_array_equal(gradients[1], np.float32(expected), repr(schedule))
+
+
+def test_a_gate_that_is_an_exp_multiplies_its_gradient_last():
+    kernel = sf.kernel("t d, t d -> t d")(lambda x, b: affine.scan((sf.exp(x), b), over="t")[1])
+    x, b = np.zeros((4, 64), np.float32), np.ones((4, 64), np.float32)
+    x[0] = 88
+    assert_close(kernel.vjp(x, b)[1](b)[0][:, 0], np.float32([0, 3, 4, 3]))
