@@ -80,8 +80,7 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                     yield from (replace(turning, block=block) for block in sorted(fitting))
                     continue
                 contiguous = any(array.unit == rows and launch.sweep in array.axes for array in launch.reads)
-                share = min(max(bucket(volume(launch.parallel, sizes) // cpu_costs.CORES), 256), 4096)  # Of a core.
-                wide = (256, 1024, 4096, share) if contiguous else (2 * width,)
+                wide = (256, 1024, 4096) if contiguous else (2 * width,)
                 for block in sorted({min(block, count) for block in (width, *wide)}):
                     for tile, resident in tiles((4, 16, 64) if contiguous else (32, 64, 128, 256)):
                         if tile * block <= _MOST_POSITIONS:

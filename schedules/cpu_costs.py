@@ -29,6 +29,8 @@ _BYTES_A_CYCLE = (64.0, 25.0, 15.0, 12.0)
 _BUFFER_CYCLES = (0.0, 0.04, 0.22, 0.35)  # For each byte of a pipeline's buffers, by the level that holds them all.
 _MEMORY = 3
 _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
+# A result that is updated in place must stay in cache. In shared rows, each core's prefetcher takes the other's lines.
+_BAD_LOAN = 5
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
 
@@ -117,7 +119,10 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         for array, size in block.items():
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
-            traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * (1.5 if floods else 1)
+            shared = whole.get(array.unit or "") != sizes.get(array.unit or "")
+            evicted = _level(CORES * 2 * size / _ROOM) == _MEMORY
+            slowdown = _BAD_LOAN if array in read & written and (shared or evicted) else 1.5 if floods else 1
+            traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * slowdown
             again = array in seen and not (schedule.resident or launch.linked)
             moved += size if distance is None or again else 0
         seen |= read | written
