@@ -16,14 +16,8 @@ from scanfold.schedules.launches import Launch, Sizes, volume
 _MOST_VALUES = 64  # Of one node, that a thread has at once.
 _MOST_STATES = 16  # Inner positions of a thread.
 _MOST_PARKED = 128  # Items of a thread, which has only a few of them in registers.
-_PARKED_TILES = (
-    (128, 8 << 10),
-    (128, 16 << 10),
-    (128, 32 << 10),
-    (256, 32 << 10),
-    (256, 64 << 10),
-)  # Threads and bytes.
-_LINE_VECTORS = 8
+_PARKED_TILES = ((128, 8), (128, 16), (128, 32), (256, 32), (256, 64))  # Threads, and KiB of inputs.
+_LINE_VECTORS = 8  # In a line of the cache.
 _WORTH_PREFETCHING = 1 << 23  # Elements. With fewer, most blocks start at once.
 _PLAIN_SERIAL = 1 << 16  # The longest sweep that one thread may carry in float32, as a float32 loop would.
 
@@ -62,10 +56,8 @@ class Space:
     def __iter__(self) -> Iterator[CudaSchedule]:
         yield self.plainest()
         direct = self._with_inner() if self.launch.inner else self._across() if self.dense > 1 else self._along()
-        ways = (
-            schedule for shape in (*direct, *self._staged(), *self._staged_across()) for schedule in self._ways(shape)
-        )
-        for schedule in (*ways, *self._parked()):
+        shapes = (*direct, *self._staged(), *self._staged_across())
+        for schedule in (*(way for shape in shapes for way in self._ways(shape)), *self._parked()):
             yield from self._variants(schedule)
 
     def _block(self, threads: int, sharers: int, rows: int) -> int:
@@ -84,13 +76,12 @@ class Space:
 
     def _across(self) -> Iterator[CudaSchedule]:
         """Neighbouring threads take neighbouring rows, a vector of them each if they like."""
-        narrow = (self.vector // 4, self.vector // 2) if self.replays else ()  # A replay keeps many values of each row.
+        # A replay keeps many values of each position, so its threads may take fewer.
+        narrow, sizes = ((self.vector // 4, self.vector // 2), (8, 16, 32)) if self.replays else ((), (16, 32))
         counts = sorted({max(1, min(self.dense, n)) for n in (*narrow, 4, self.vector)})
         for rows, threads in product(counts, (128, 256)):
             widths = {min(self.dense // rows, width) for width in ((8, WARP) if rows > 2 else (16, WARP))}
-            for along, values in product(
-                sorted({1, *(threads // width for width in widths)}), (8, 16, 32)[not self.replays :]
-            ):
+            for along, values in product(sorted({1, *(threads // width for width in widths)}), sizes):
                 items = min(values // rows, self.length)
                 along = min(along, self.length // items)
                 yield CudaSchedule(self._block(threads, along, rows), along, items, rows=rows)
@@ -140,7 +131,7 @@ class Space:
         inputs = [array for array in self.launch.reads if self.launch.sweep in array.axes]
         each, line = sum(dtypes.itemsize(array.dtype) for array in inputs) or 4, _LINE_VECTORS * self.vector
         for (threads, size), across in product(_PARKED_TILES, {min(self.dense, n) for n in (line // 2, line)}):
-            along, items = threads // across, min(doubled(size // threads // each + 1) // 2, _MOST_PARKED)
+            along, items = threads // across, min(doubled((size << 10) // threads // each + 1) // 2, _MOST_PARKED)
             if along >= 2 and items >= 4 and along * items < self.length:
                 yield CudaSchedule(threads, along, items, "chained", staged=1, prefetch=True)
 
@@ -148,9 +139,7 @@ class Space:
         launch, tiles, values = self.launch, max(1, self.length // shape.tile), shape.items * shape.rows
         rows = shape.threads // (shape.along * shape.inner) * shape.rows
         blocks, full = max(1, self.rows // rows), self.device.multiprocessors * self.device.threads // shape.threads
-        prefetching = (
-            (False, True) if self.rows * self.length >= _WORTH_PREFETCHING and shape.along >= 128 else (False,)
-        )
+        prefetching = sorted({False, self.rows * self.length >= _WORTH_PREFETCHING and shape.along >= 128})
         if tiles == 1 and not shape.staged:
             yield from (replace(shape, row="held", prefetch=prefetch) for prefetch in prefetching)
             return

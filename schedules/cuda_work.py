@@ -139,10 +139,8 @@ class Trip:
 
     def __init__(self, launch: Launch, tiling: Tiling, trip: Pass | None) -> None:
         self._launch, self._tiling, self._layout, self._trip = launch, tiling, tiling.layout, trip
-        self._sweep, profile = (
-            tiling.layout[launch.sweep],
-            _profile(launch, trip, bool(tiling.rounds) and not tiling.parked),
-        )
+        staged = bool(tiling.rounds) and not tiling.parked
+        self._sweep, profile = tiling.layout[launch.sweep], _profile(launch, trip, staged)
         stores = trip.stores if trip else [store for store in launch.stores if launch.sweep in store.array.axes]
         self.reads, self.writes = (
             {array: coalesced(array, launch, tiling) if tiling.rounds else tiling.layout for array in arrays}
@@ -160,7 +158,7 @@ class Trip:
         # The most that is made for all items before any of it is used. Results take the place of a held row's data.
         results = sum(own.count(array.axes) * dtypes.itemsize(array.dtype) / 4 for array, own in self.writes.items())
         self._passing = max(0, results - self._loaded * tiling.held)
-        summed = self._stage(trip, profile) if trip and tiling.rounds and not tiling.parked else set()
+        summed = self._stage(trip, profile) if trip and staged else set()
         if tiling.parked:
             self._park(profile)
         for fold in profile.folds:
