@@ -99,7 +99,9 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
-        found += [replace(schedule, streaming=True) for schedule in found if not turned_arrays(launch, schedule)]
+        found += [
+            replace(schedule, streaming=True) for schedule in found if not (several and turned_arrays(launch, schedule))
+        ]
     return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Map
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_cycles import CACHE_BYTES, ISSUE, held, nest_cycles, tile_cycles
 from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling
@@ -131,7 +132,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
     if tiling.turned:
         crowded = staged and on_chip and _level(on_chip + sum(tile.values()))
         compute += 40 + (0.035 * sum(tile.values()) if crowded else 0)
-        traffic *= 1.2 + tiling.target.vector_bytes / 160 if home == _MEMORY else 1.17  # Many rows are begun at once.
+        in_order = 0.45 if tiling.outlets and lone_stage(tiling) else 0  # Otherwise many rows are begun at once.
+        traffic *= 1.2 - in_order + tiling.target.vector_bytes / 160 if home == _MEMORY else 1.17
     if tiling.overlap:
         hidden = 0.15 * min(compute, traffic)
         compute, traffic = compute - hidden, traffic - hidden

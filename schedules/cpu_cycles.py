@@ -157,7 +157,8 @@ def _turned_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
             work, chain = work + 3 * cost, max(chain, _LATENCY * cost / 2)
         work += _STORE * isinstance(job, Keep)
     registers = max(1.0, width / lanes) ** 1.25  # The pieces of a wide vector do not fit them.
-    return math.ceil(extents[stage.lane or ""] / width) * (length * max(chain, work * registers / ISSUE) + 6 * in_runs)
+    step = max(chain, 0.85 * work * registers / ISSUE)
+    return math.ceil(extents[stage.lane or ""] / width) * (length * step + 6 * in_runs)
 
 
 def nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:

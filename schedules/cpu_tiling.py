@@ -26,6 +26,8 @@ _HOST_OPERATIONS = 8
 LEAST_SIDE = 4
 _CHUNKED_TILE = 256
 _FEW_REGISTERS = 16
+LONGEST_RUN = 176  # Of rows in one lane. Those of all lanes and arrays, and the next, should stay in the first cache.
+_OUTLET = "outlet.elements"
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -150,6 +152,9 @@ class Tiling:
         if self.pivots:
             rounded[STRIPS] = self.schedule.tile // STRIP
             rounded[SCALES] = (rounded[STRIPS] + 1) * self.width(self.pivots.summing)
+        rounded[_OUTLET] = (
+            2 * max(self.register_lanes * self.schedule.unroll, LEAST_SIDE) * max(self.schedule.tile, LONGEST_RUN)
+        )
         return rounded | {CHUNKS: CHUNKED_STRIP} | {found.lane: found.side for found in self.partials.values()}
 
     @cached_property
@@ -157,7 +162,8 @@ class Tiling:
         partials = [fields for found in self.partials.values() for _, fields in found.buffers]
         partials += [fields for found in self.chunks.values() for fields in (found.within, found.before)]
         by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
-        return [*self.pipeline.buffers, *(buffer for fields in partials for buffer in fields.values()), *by_strip]
+        own = (*(buffer for fields in partials for buffer in fields.values()), *by_strip, *self.outlets.values())
+        return [*self.pipeline.buffers, *own]
 
     @cached_property
     def pivots(self) -> Pivots | None:
@@ -215,6 +221,12 @@ class Tiling:
     @cached_property
     def turned(self) -> frozenset[Array]:
         return frozenset(self.launch.turned)
+
+    @cached_property
+    def outlets(self) -> dict[Array, Buffer]:
+        """Room for two groups of runs of rows, on their way past the cache."""
+        results = (array for array in self.launch.turned if array.role == "result" and self.schedule.streaming)
+        return {array: Buffer(array.dtype, (_OUTLET,)) for array in results}
 
     def turns(self, stage: Stage) -> bool:
         return not self.turned.isdisjoint(stage.arrays)

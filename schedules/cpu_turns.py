@@ -10,7 +10,7 @@ from scanfold.schedules.algebra import is_well_conditioned
 from scanfold.schedules.cpu_tiling import LEAST_SIDE, CpuSchedule
 from scanfold.schedules.launches import Launch
 
-_LONGEST_TILE = 128  # Longer rows would drift, as their carries are no wider than their elements.
+_LONGEST_TILE = 256  # Longer rows would drift, as their carries are no wider than their elements.
 _MOST_OPERATIONS = 128  # Their code is repeated for each position of a piece, and more would be slow to compile.
 
 

@@ -50,6 +50,10 @@ define linkonce_odr void @drain() alwaysinline {
   fence seq_cst
   ret void
 }
+define linkonce_odr void @keep_order() alwaysinline {
+  fence syncscope("singlethread") seq_cst
+  ret void
+}
 !0 = !{i32 1}
 """
 STREAM_BYTES = 16  # The size and the alignment of one such store.
@@ -95,6 +99,14 @@ class Machine(Builder):
         buffer = tirx.decl_buffer(endless, stored, self.name(name), layout=None, data_alignment=dtypes.itemsize(stored))
         self.emit(tirx.DeclBuffer(buffer, data=self.pointer(address, stored).expr))
         return Memory(self, buffer, stored)
+
+    def keep_order(self) -> None:
+        """No access is moved across this, even where two memories do overlap. It takes no instruction."""
+        self.run(self.call("keep_order", "void"))
+
+    def drain(self) -> None:
+        """Waits for the stores that go past the cache."""
+        self.run(self.call("drain", "void"))
 
     def stack(self, dtype: str, count: int, name: str = "spare") -> Memory:
         return Memory(self, self.local(dtype, count, name), dtype)

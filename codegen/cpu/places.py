@@ -86,6 +86,12 @@ class Arrays:
         moved.origin = origin
         return moved
 
+    def from_address(self, array: Array, address: Value) -> "Arrays":
+        """As if one array began there. That is a second memory for its region: see `Machine.keep_order`."""
+        moved = copy.copy(self)
+        moved._memories = self._memories | {array: self.machine.memory(address, dtypes.component(array.dtype), "array")}
+        return moved
+
     def joined(self) -> "Arrays":
         """The same arrays, for code that writes each row straight after the last."""
         dense = copy.copy(self)
@@ -109,6 +115,9 @@ class Arrays:
 
     def address(self, array: Array, point: Point) -> Value:
         return self._memories[array].address(self._offset(array, None, point))
+
+    def start(self, array: Array) -> Value:
+        return self._memories[array].address(0)
 
     def can_stream(self, array: Array, address: Value) -> Value:
         """A line that both kinds of store write is slow, so rows with ragged ends must be long."""

@@ -13,8 +13,8 @@ from scanfold.codegen.cpu.nests import Nests
 from scanfold.codegen.cpu.packs import whole_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.pool import Claims
+from scanfold.codegen.cpu.runs import in_runs
 from scanfold.codegen.cpu.transposes import transpose
-from scanfold.codegen.cpu.turns import in_runs
 from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_tiling import CACHE_LINE, CpuSchedule, Overlap, Tiling
@@ -69,7 +69,7 @@ class _Emitter:
                 arrays.origin[axis] = (rest * span).held()
             work(going.get())
         if self.fast.schedule.streaming:
-            machine.run(machine.call("drain", "void"))
+            machine.drain()
         scratch = self.fixed_bytes, self.tile_bytes
         tile = min(tiling.schedule.tile for tiling in self.scratches)
         return machine.function(name), Routine(name, tuple(arrays.parameters), self.fast.units, scratch, tile)
@@ -128,7 +128,7 @@ class _Emitter:
             if isinstance(shared, Stage) and self.fast.schedule.rows not in shared.domain:
                 nests.stage(shared)
         if self.fast.turns(stage):
-            return in_runs(nests, stage).held("done")
+            return in_runs(nests, stage, self.calm).held("done")
         joins = machine.const(False, "bool")
         if found := join(self.fast):
             with machine.when(joins := can_join(nests, found)):
@@ -198,7 +198,7 @@ class _Emitter:
 
     def _pipeline(self, nests: Nests) -> None:
         if nests.tiling is self.careful and self.fast.schedule.streaming:  # It must land after what it replaces.
-            self.machine.run(self.machine.call("drain", "void"))
+            self.machine.drain()
         for item in nests.tiling.pipeline.items:
             self._sweep(nests, item) if isinstance(item, Sweep) else _nest(nests, item)
 

@@ -27,8 +27,8 @@ def row_by_row(a, x, start, reverse):
     return h, x - total, total
 
 
-def turned(kernel, *data, tile, rows="r", block=128, unroll=1, target=None, runs=True, **constants):
-    schedule = sf.CpuSchedule(rows, rows, block, tile, unroll, resident=True)
+def turned(kernel, *data, tile, rows="r", block=128, unroll=1, target=None, runs=True, streaming=False, **constants):
+    schedule = sf.CpuSchedule(rows, rows, block, tile, unroll, resident=True, streaming=streaming)
     compiled = kernel.compile(*data, **constants, schedule=schedule, target=target)
     (step,) = compiled.solution.steps
     tiling = Tiling(step.launch, step.schedule, compiled.target)
@@ -42,7 +42,7 @@ def pair(*shape, dtype):
 
 
 CASES = [(16, False, np.float32, 1), (64, True, np.float32, 1)]
-CASES += [slow(4, True, np.float32, 2), slow(128, False, np.float64, 1), slow(32, True, np.float16, 2)]
+CASES += [slow(4, True, np.float32, 2), slow(256, False, np.float64, 1), slow(32, True, np.float16, 2)]
 
 
 @pytest.mark.parametrize(("tile", "reverse", "dtype", "unroll"), CASES)
@@ -87,6 +87,32 @@ def test_nothing_is_written_around_the_rows():
     compiled, memory = turned(sf.ops.cumsum, x, tile=32, rows="_0"), np.full((306, 21), 7, np.float32)
     np.testing.assert_array_equal(compiled(x, out=memory[1:-1]), x.cumsum(-1))
     assert (memory[[0, -1]] == 7).all()
+
+
+@pytest.mark.parametrize(("tile", "reverse", "dtype", "unroll"), CASES)
+@pytest.mark.parametrize("target", CPUS, ids=str)
+def test_streamed_runs_have_the_same_bits_at_any_alignment(target, tile, reverse, dtype, unroll):
+    def arguments(rows, length):
+        return *pair(2, rows, length, dtype=dtype), normal(length, dtype=dtype), np.array([1, -2], dtype), 1.5
+
+    options = {"tile": tile, "unroll": unroll, "target": target, "reverse": reverse}
+    plain, streamed = (turned(in_runs, *arguments(200, tile), **options, streaming=way) for way in (False, True))
+    assert "nontemporal" in streamed.source
+    for length in range(2, tile + 1, 1 + tile // 32):
+        data = arguments(length % 3 * 50 + 131, length)
+        size = data[0].size
+        memories, starts = np.full((2, size + 16), 7, dtype), (length % 5, 8)
+        out = tuple(memory[at : at + size].reshape(data[0].shape) for memory, at in zip(memories, starts, strict=True))
+        np.testing.assert_array_equal(streamed(*data, reverse=reverse, out=out), plain(*data, reverse=reverse))
+        assert all((np.delete(m, range(at, at + size)) == 7).all() for m, at in zip(memories, starts, strict=True))
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_rows_are_still_checked_after_large_gains_that_did_no_harm(streaming):
+    x = np.tile(np.float32([9, 0.5, 3, 0.25, 1]), (1000, 1))
+    x[[700, 990]] = 1e-30, 1e-30, 1e30, 1e30, 2
+    found = turned(sf.ops.cumprod, x, tile=8, rows="_0", streaming=streaming)(x)
+    np.testing.assert_allclose(found[:, -1], x.astype(np.float64).prod(-1), rtol=1e-6)
 
 
 @pytest.mark.parametrize("row", [0, 3, 7, 127, 140])
