@@ -11,6 +11,7 @@ from scanfold.dsl.ir import Input, Map, rewrite
 from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
+from scanfold.schedules.cpu_loans import with_loan_by_parts
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, has_chunks
 from scanfold.schedules.cpu_turns import turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
@@ -176,9 +177,17 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
     narrow = 0
     if turned := turned_arrays(launch, schedule):
         launch, narrow = replace(launch, turned=turned), schedule.tile
-    launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30, narrow)
+    across = schedule.rows if schedule.split and schedule.lanes == schedule.rows else None
+    launches = _rewritten(launch, lanes, schedule.split, max(sizes.values()) < 2**30, narrow, across)
     part = _positions(launch, replace(schedule, tile=schedule.split)) if schedule.split else 0
-    return _chained(launches) if schedule.streaming and part >= _LEAST_CHAINED else launches
+    if not schedule.streaming:
+        return _lent(launches)
+    return _chained(launches) if part >= _LEAST_CHAINED else launches
+
+
+@lru_cache(maxsize=256)
+def _lent(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
+    return tuple(with_loan_by_parts(launches))
 
 
 @lru_cache(maxsize=256)
@@ -187,10 +196,12 @@ def _chained(launches: tuple[Launch, ...]) -> tuple[Launch, ...]:
 
 
 @lru_cache(maxsize=256)
-def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int) -> tuple[Launch, ...]:
+def _rewritten(
+    launch: Launch, lanes: int, split: int, short: bool, narrow: int, across: str | None
+) -> tuple[Launch, ...]:
     """`lanes` is how many elements of the sweep are merged apart from the carry. `short` is for axes below 2^30.
 
-    `narrow` is as for `hazards.checked`.
+    `narrow` is as for `hazards.checked`. `across` is the parallel axis that a split sweep has across its lanes.
     """
     fast, reorders = launch, lanes > 1 or split > 0
     if split or (lanes > 1 and _derivation_pays(launch)):
@@ -208,8 +219,9 @@ def _rewritten(launch: Launch, lanes: int, split: int, short: bool, narrow: int)
     fast = hazards.checked(
         fast, launch, None if unbounded else max(lanes, 2 if split else 1), narrow=narrow, split=split > 0
     )
+    fast = fast if reorders or narrow else hazards.with_checked_sums(fast, launch)
     fast = _with_quicker_exps(fast) if split else fast  # The parts do not show where a maximum came from.
-    parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True) if split else [fast]
+    parts = split_sweep(rewrites.without_scan_leaders(fast), split, wide=True, lanes=across) if split else [fast]
     return tuple(_cheapened(part, reorders) for part in parts)
 
 

@@ -3,11 +3,11 @@
 They go a strip at a time, each with the maximum so far as its pivot. When that rises, the sums so far are scaled down.
 """
 
-import math
 from dataclasses import dataclass
 
-from scanfold.dsl.ir import Const, Node, State, is_const, is_map, walk
+from scanfold.dsl.ir import Node, State, is_const, is_map, walk
 from scanfold.schedules.algebra import affine_form
+from scanfold.schedules.cpu_loans import is_quick_top
 from scanfold.schedules.plan import is_sum
 from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Stage
 
@@ -67,10 +67,9 @@ def running_pivots(pipeline: Pipeline, sweep: str) -> Pivots | None:
 
 def _weight(stage: Stage, top: State) -> Node | None:
     """The stage's exp(x - top), where `top` is the quick maximum of x from a finite start."""
-    (start, *_), fold = top.fold.initial, top.fold
-    if not (is_map(fold.merge.results[0], "fmax") and isinstance(start, Const) and math.isfinite(start.value)):
+    if not is_quick_top(top):
         return None
-    return next((n for n in stage.nodes if is_map(n, "fexp") and n.args[0] is fold.elements[0] - top), None)
+    return next((n for n in stage.nodes if is_map(n, "fexp") and n.args[0] is top.fold.elements[0] - top), None)
 
 
 def _is_multiple(term: Node, weight: Node, top: Node) -> bool:

@@ -26,6 +26,7 @@ _HOST_OPERATIONS = 8
 LEAST_SIDE = 4
 _CHUNKED_TILE = 256
 _FEW_REGISTERS = 16
+_LEAST_STRIPS = 4
 LONGEST_RUN = 176  # Of rows in one lane. Those of all lanes and arrays, and the next, should stay in the first cache.
 _OUTLET = "outlet.elements"
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
@@ -162,7 +163,12 @@ class Tiling:
         partials = [fields for found in self.partials.values() for _, fields in found.buffers]
         partials += [fields for found in self.chunks.values() for fields in (found.within, found.before)]
         by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
-        own = (*(buffer for fields in partials for buffer in fields.values()), *by_strip, *self.outlets.values())
+        own = (
+            *(buffer for fields in partials for buffer in fields.values()),
+            *by_strip,
+            *self.outlets.values(),
+            *self.subtotals.values(),
+        )
         return [*self.pipeline.buffers, *own]
 
     @cached_property
@@ -196,6 +202,18 @@ class Tiling:
                 axes = axis, f"lanes.{side}"
                 fields = ({f: Buffer(job.fold.merge.identity[f].dtype, axes) for f in job.carry} for job in jobs)
                 found[stage] = Partials(axis, side, tuple(zip(jobs, fields, strict=True)))
+        return found
+
+    @cached_property
+    def subtotals(self) -> dict[Buffer, Buffer]:
+        """For wide totals that each of many strips adds to: a narrow one, which is added to them once a tile."""
+        found, sweep = dict[Buffer, Buffer](), self.launch.sweep
+        for stage in (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and nest.serial == sweep):
+            strips = self.schedule.tile // (self.strip(stage) or self.schedule.tile)
+            for job in stage.jobs if _LEAST_STRIPS <= strips <= RUN else ():
+                if isinstance(job, Reduce) and job.fold.axis == sweep and len(job.fold.elements) == 1:
+                    total, dtype = job.carry[0], job.fold.merge.identity[0].dtype
+                    found |= {total: Buffer(dtype, total.axes)} if total.dtype != dtype else {}
         return found
 
     @cached_property
@@ -349,9 +367,9 @@ class Tiling:
             for array in across
         )
         written = any(array.role == "result" for array in across)  # Interleaved rows would be written in part lines.
+        widens = self.schedule.tile > RUN and any(isinstance(job, Reduce) for job in stage.jobs)  # After each strip.
         # Long rows are often a page apart, and then a set of the first cache holds only a few.
-        reduces = any(isinstance(job, Reduce) for job in stage.jobs)  # It adds to its totals after each strip.
-        strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 + reduces if written else 4
+        strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 + widens if written else 4
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:

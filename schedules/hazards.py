@@ -20,6 +20,7 @@ from scanfold.dsl.ir import (
     apply,
     const,
     is_map,
+    plain_merge,
     substitute,
     total,
     walk,
@@ -48,11 +49,20 @@ def checked(
     doubts = [doubt for fold in fast.folds for doubt in _doubts(fast, fold, span, wide)]
     doubts += [doubt for fold in fast.folds if narrow for doubt in _out_of_range(fast, fold, narrow)]
     doubts += [doubt for fold in fast.folds if split for doubt in _vanished(fast, fold)]
-    if not doubts:
-        return fast
+    return _doubted(fast, original, doubts)
+
+
+def with_checked_sums(fast: Launch, original: Launch) -> Launch:
+    """For a serial sweep whose float32 sums add a few steps by themselves, which can overflow unlike a wide total."""
+    adding = plain_merge("add", "float32").results
+    sums = (fold for fold in fast.folds if fold.merge.results == adding and fold not in fast.scans)
+    return _doubted(fast, original, [_not_finite(State(fold, 0, "final")) for fold in sums])
+
+
+def _doubted(fast: Launch, original: Launch, doubts: list[Node]) -> Launch:
     inner = [axis for axis, _ in fast.inner]
-    flags = (total("or", doubt, [axis for axis in inner if axis in doubt.axes]) for doubt in doubts)
-    return redone(fast, original, flags)
+    flags = [total("or", doubt, [axis for axis in inner if axis in doubt.axes]) for doubt in doubts]
+    return redone(fast, original, flags) if flags else fast
 
 
 def redone(fast: Launch, original: Launch, flags: Iterable[Node]) -> Launch:

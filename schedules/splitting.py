@@ -8,15 +8,16 @@ from scanfold.schedules import algebra
 from scanfold.schedules.launches import Launch, Redo, Split, workspace_array
 
 
-def split_sweep(launch: Launch, span: int, wide: bool = False) -> list[Launch]:
+def split_sweep(launch: Launch, span: int, wide: bool = False, lanes: str | None = None) -> list[Launch]:
     """Launches that together do the work of `launch`, with `span` positions of the sweep to a row.
 
     Those with a `split` sweep the data. The others sweep the axis `split.part`, merging states, or only redo rows.
-    With `wide`, the parts' states of folds that have gains are kept and merged in float64.
+    With `wide`, the parts' states of folds that have gains are kept and merged in float64. They lie along
+    `lanes`, if that is given.
     """
     tag = digest(launch.writes)[:6]
     split = Split(launch.sweep, span, f"part.{tag}")
-    order = (*launch.parallel, split.part, *(axis for axis, _ in launch.inner))
+    order = sorted((*launch.parallel, split.part, *(axis for axis, _ in launch.inner)), key=lambda axis: axis == lanes)
     names = (f"workspace.{tag}.{count}" for count in range(1 << 30))
     sweeping: dict[int, list[Store]] = defaultdict(list)
     merging: dict[int, list[Store]] = defaultdict(list)

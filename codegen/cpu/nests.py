@@ -1,6 +1,6 @@
 """Emits one stage as a loop nest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -14,9 +14,10 @@ from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.turns import in_turns
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings
+from scanfold.dsl.ir import Merge
 from scanfold.schedules.cpu_prefetches import Prefetch, prefetches
 from scanfold.schedules.cpu_tiling import RUN, Partials, Tiling
-from scanfold.schedules.stages import Reduce, Stage
+from scanfold.schedules.stages import Buffer, Reduce, Stage
 
 
 @dataclass
@@ -67,8 +68,28 @@ class Nests:
             self.extent[sweep] = (whole - self.start[sweep]).min(strip).held()
             self._walk(stage)
 
+        subtotals = self.tiling.subtotals
+        jobs = [job for job in stage.jobs if isinstance(job, Reduce) and job.carry.get(0) in subtotals]
+
+        def clear(point: Point) -> None:
+            for job in jobs:
+                self.scratch.store(subtotals[job.carry[0]], point, self.arithmetic.identity(job.fold.merge, [0])[0])
+
+        def settle(point: Point) -> None:
+            for job in jobs:
+                self._merge_into(
+                    job.carry, job.fold.merge, {0: self.scratch.load(subtotals[job.carry[0]], point)}, point
+                )
+
+        def each_vector(body: Callable[[Point], None]) -> None:
+            if jobs:
+                with self.loops(self.tiling.outer(stage)) as at:
+                    self.vectors(stage, Point(at), body)
+
+        each_vector(clear)
         self.count(self._divide(whole + (strip - 1), strip), bool(stage.reverse), walk_strip, None)
         self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
+        each_vector(settle)
 
     def _walk(self, stage: Stage) -> None:
         outer, partials = self.tiling.outer(stage), self.tiling.partials.get(stage)
@@ -101,10 +122,14 @@ class Nests:
                 self.add_to_total(job, rows[0], Point(at | {axis: square * side}, axis, side))
 
     def add_to_total(self, job: Reduce, state: Fields, point: Point) -> None:
-        total = {field: self.scratch.load(buffer, point) for field, buffer in job.carry.items()}
-        for field, value in self.arithmetic.merge(job.fold.merge, total, state).items():
+        buffers = {field: self.tiling.subtotals.get(buffer, buffer) for field, buffer in job.carry.items()}
+        self._merge_into(buffers, job.fold.merge, state, point)
+
+    def _merge_into(self, buffers: Mapping[int, Buffer], merge: Merge, state: Fields, point: Point) -> None:
+        total = {field: self.scratch.load(buffer, point) for field, buffer in buffers.items()}
+        for field, value in self.arithmetic.merge(merge, total, state).items():
             # LLVM would store a maximum with a mask, which AVX2 can take tens of cycles for.
-            self.scratch.store(job.carry[field], point, self.arithmetic.builder.opaque(value))
+            self.scratch.store(buffers[field], point, self.arithmetic.builder.opaque(value))
 
     def vectors(
         self, stage: Stage, point: Point, body: Callable[[Point], None], wide: Callable[[Value], None] | None = None

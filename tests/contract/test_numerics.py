@@ -81,6 +81,14 @@ def test_a_maximum_of_sums_meets_infinity_as_the_loop_does(way):
         assert_close(function(x), expected)
 
 
+@with_schedules()
+def test_a_sum_of_columns_comes_back_from_beyond_float32(way):
+    kernel, x = sf.kernel("n c -> c")(lambda x: sf.sum(x, over="n")), np.ones((100, 600), np.float32)
+    x[:3, 7] = 3e38, 3e38, -3e38
+    for function in runners(way, kernel, x):
+        assert_close(function(x), x.sum(0, np.float64))
+
+
 @on_the_cpu
 @pytest.mark.parametrize("length", [1000, slow(2)])
 def test_a_large_offset(backend, length):
