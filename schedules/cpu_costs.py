@@ -120,7 +120,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         for array, size in block.items():
             distance = 1 if array in seen else _reuse_distance(tiling, array, sizes)
             level = home if distance is None else min(home, _level(distance * sum(block.values()) + on_chip))
-            shared = whole.get(array.unit or "") != sizes.get(array.unit or "")
+            shared = whole.get(unit := array.unit or "") != sizes.get(unit) and unit != launch.sweep
             evicted = _level(CORES * 2 * size / _ROOM) == _MEMORY
             slowdown = _BAD_LOAN if array in read & written and (shared or evicted) else 1.5 if floods else 1
             traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * slowdown

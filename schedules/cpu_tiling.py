@@ -264,7 +264,7 @@ class Tiling:
     def kept_width(self, stage: Stage) -> int:
         """How many lanes the states of a stage's reductions have: one register's, where the rest of it needs more."""
         busy = self.target.vector_registers <= _FEW_REGISTERS and operations(stage) >= _HOST_OPERATIONS
-        narrow = self.in_chunks(stage) or (busy and self.pack(stage) == 1)
+        narrow = self.in_chunks(stage) or (busy and self.pack(stage) == 1 and stage.lane == self.launch.sweep)
         return self.last_width(stage) if narrow else self.width(stage)
 
     def runs_alone(self, stage: Stage) -> bool:
@@ -337,9 +337,10 @@ class Tiling:
         return min(max(self.register_lanes * unroll, least), bucket(self.extents[stage.lane]))
 
     def last_width(self, stage: Stage) -> int:
-        """Of the vectors that finish a line: along the sweep one register, so that few lanes stay empty."""
+        """Of the last vectors along the lanes: in the plainest stages one register, so that few lanes stay empty."""
         along = stage.lane == stage.serial == self.launch.sweep
-        return min(self.width(stage), self.register_lanes) if along else self.width(stage)
+        across = stage.lane == self.schedule.rows and not (self.launch.inner or self.launch.group or self.turned)
+        return min(self.width(stage), self.register_lanes) if along or across else self.width(stage)
 
     def needs_masks(self, stage: Stage) -> bool:
         """Whether lanes past the end would matter. In buffers they do not."""

@@ -32,6 +32,8 @@ class Line:
         self.arithmetic, self.machine, self.scratch = nests.arithmetic, nests.arithmetic.builder, nests.scratch
         self.along = stage.lane is not None and stage.lane == stage.serial
         self.width, self.kept_width = nests.tiling.width(stage), nests.tiling.kept_width(stage)
+        if point.lane and not self.along:
+            self.width = self.kept_width = point.width
         self.running = [job for job in stage.jobs if isinstance(job, Scan | Reduce) and job.fold.axis == stage.serial]
         self.registers: dict[int, dict[int, Variable]] = {}
 
