@@ -14,7 +14,7 @@ from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_cycles import CACHE_BYTES, ISSUE, held, nest_cycles, tile_cycles
 from scanfold.schedules.cpu_joins import join
-from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling
+from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Stage, Sweep, Write
@@ -32,6 +32,7 @@ _MEMORY = 3
 _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 # A result that is updated in place must stay in cache. In shared rows, each core's prefetcher takes the other's lines.
 _BAD_LOAN = 5
+_SLOW_OPERATIONS = 20
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
 
@@ -77,11 +78,20 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
         whole_lines = run >= 4 * CACHE_LINE or join(tiling)
         cycles = (1 if whole_lines else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
+        if unit != tiling.launch.sweep and _is_written_slowly(tiling, array):
+            cycles *= 2
         if tiling.overlap and whole_lines and 2 * bytes_of(array, sizes) >= CACHE_BYTES[level]:
             cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
         cycles *= 2.2 if in_runs and run <= 16 * CACHE_LINE and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
-    return cycles * (max(run, CACHE_LINE) + _MISS_BYTES) / run if in_runs else cycles
+    miss = _MISS_BYTES * (2 if level == _MEMORY and unit != tiling.launch.sweep else 1)
+    return cycles * (max(run, CACHE_LINE) + miss) / run if in_runs else cycles
+
+
+def _is_written_slowly(tiling: Tiling, array: Array) -> bool:
+    """Unless an array is aligned, each vector leaves part of a line waiting for the next."""
+    stages = (nest for nest in tiling.pipeline.nests if isinstance(nest, Stage) and array in nest.arrays)
+    return any(operations(stage) >= _SLOW_OPERATIONS for stage in stages)
 
 
 def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:

@@ -96,6 +96,8 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     work += _reloads(stage, extents)
     spilled = max(0.0, (live + 4 + arithmetic / 16) * registers - tiling.target.vector_registers)
     spilled *= not tiling.in_chunks(stage)  # It works on a few registers at a time.
+    if stage.lane == tiling.schedule.rows and not (tiling.launch.inner or tiling.launch.scans):
+        spilled *= 3  # What a column has of its own, such as its maximum, takes a whole vector too.
     # One register's worth of a long formula leaves too little independent work in flight.
     waiting = 1 + min(0.6, arithmetic / 36) / registers
     # The next stage waits for the last results of this one.
@@ -154,9 +156,9 @@ def _turned_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
     for job in stage.jobs:
         if isinstance(job, Scan | Reduce):
             cost = _merge_cost(job.fold.merge, tuple(job.carry))
-            work, chain = work + 3 * cost, max(chain, _LATENCY * cost / 2)
+            work, chain = work + 2 * cost, max(chain, _LATENCY * cost / 2)
         work += _STORE * isinstance(job, Keep)
-    registers = max(1.0, width / lanes) ** 1.25  # The pieces of a wide vector do not fit them.
+    registers = max(1.0, width / lanes) ** 1.4  # The pieces of a wide vector do not fit them.
     step = max(chain, 0.85 * work * registers / ISSUE)
     return math.ceil(extents[stage.lane or ""] / width) * (length * step + 6 * in_runs)
 
