@@ -1,5 +1,6 @@
 """The disk cache of proofs and artifacts: private to the user, written atomically, and checked when read."""
 
+import gc
 import hashlib
 import os
 import pickle
@@ -78,11 +79,22 @@ def cached(shelf: str, key: object, make: Callable[[], Entry]) -> Entry:
         if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
             found: Entry = pickle.loads(stored[_CHECKSUM_BYTES:])
             return found
-    entry = make()
+    entry = make() if shelf == "proofs" else _without_collecting(make)
     with suppress(OSError, RecursionError):  # A full disk, or a graph too deep to store, costs time and not the call.
         payload = pickle.dumps(entry)
         write_atomically(path, _checksum(name, payload) + payload)
     return entry
+
+
+def _without_collecting(make: Callable[[], Entry]) -> Entry:
+    """The first build imports TVM, whose many new objects would set the garbage collector off again and again."""
+    if not gc.isenabled():
+        return make()
+    gc.disable()
+    try:
+        return make()
+    finally:
+        gc.enable()
 
 
 def _checksum(name: str, payload: bytes) -> bytes:
