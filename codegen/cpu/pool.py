@@ -15,7 +15,8 @@ from scanfold.codegen.cpu.machine import Machine, Memory, assemble
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
 
-_POLLS = 400  # How often a thread yields before it sleeps: about 0.1 ms, which is twice the cost of waking it.
+_POLL_NANOSECONDS = 100_000  # How long a thread waits before it sleeps: twice the cost of waking it.
+_SPIN_NANOSECONDS = 5_000  # After this long it yields between polls, which can take a microsecond each time.
 _SERIES_NANOSECONDS = 80_000  # Jobs this close find the workers awake.
 _STACK_BYTES = 4096  # Up to this size, memory comes from the stack.
 _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
@@ -95,10 +96,12 @@ class _Thread:
     def wait(self, condition: Pool, holds: Callable[[], Value]) -> None:
         """Returns when `holds` is false. Whoever makes it so must then call `wake`."""
         machine = self.machine
-        waiting, polls = machine.variable(holds()), machine.variable(machine.const(_POLLS, "int64"))
-        with machine.repeat_while(waiting.value & (polls.value > 0)):
-            machine.run(machine.call("sched_yield", "int32"))
-            polls.set(polls.value - 1)
+        waiting, waited = machine.variable(holds()), machine.variable(machine.const(0, "uint64"), "waited")
+        start = self.now().held("start")
+        with machine.repeat_while(waiting.value & (waited.value < _POLL_NANOSECONDS)):
+            with machine.when(waited.value > _SPIN_NANOSECONDS):
+                machine.run(machine.call("sched_yield", "int32"))
+            waited.set(self.now() - start)
             waiting.set(holds())
         with machine.when(waiting.value):
             self.pthread("mutex_lock", Pool.LOCK)
