@@ -27,7 +27,8 @@ _UNROLLS = (1, 2, 4, 8)
 _RESIDENT_TILES = (*(2**k for k in range(2, 10)), *(4**k for k in range(5, 11)))  # Few, so that lengths share code.
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
-_TURNED_BLOCKS = (32, 64, 128, 256)
+_TURNED_BLOCKS = (32, 64, 128, 256, 1024)
+_MOST_TURNED = 1 << 16  # Positions in such a block.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _CHUNKED_SPAN = 16  # Float32 products have at most 8 gains there. The rest of the range is left to the state.
@@ -77,7 +78,9 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                         yield CpuSchedule(axis, rows, min(4, count), tile, unroll, resident)
             if rows and count > 1 and width <= max(register, count):
                 if whole and turned_arrays(launch, turning := CpuSchedule(rows, rows, count, whole, unroll, True)):
-                    fitting = {min(block, count) for block in _TURNED_BLOCKS if unroll <= 2}
+                    fitting = {
+                        min(block, count) for block in _TURNED_BLOCKS if unroll <= 2 and block * whole <= _MOST_TURNED
+                    }
                     yield from (replace(turning, block=block) for block in sorted(fitting))
                     continue
                 contiguous = any(array.unit == rows and launch.sweep in array.axes for array in launch.reads)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from scanfold.codegen.builder import Value, Variable
@@ -19,13 +19,13 @@ from scanfold.schedules.cpu_alarms import alarms
 from scanfold.schedules.cpu_tiling import LONGEST_RUN
 from scanfold.schedules.stages import Reduce, Scan, Stage
 
-_LEAST_IN_RUNS = 512  # Positions, in all the lanes of a register.
+_LEAST_IN_RUNS = 256  # Positions, in all the lanes of a register.
 
 
 def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     """For a lone stage. Gives how many rows are done: those of whole vectors, or none if the checks find something.
 
-    While it is `calm`, only the first check of each alarm runs. Where that goes off, the group is run again with all.
+    While it is `calm`, only the first check of each alarm runs. Where that goes off, they are run again with all.
     """
     machine, tiling, axis = nests.arithmetic.builder, nests.tiling, stage.lane or ""
     width, sweep = tiling.width(stage), tiling.launch.sweep
@@ -39,11 +39,15 @@ def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     outlets = {array: Outlet(nests, array) for array in tiling.outlets}
     with machine.repeat_while(dense & (done.value + width <= nests.extent[axis]) & ~suspect.value):
         rows = ((nests.extent[axis] - done.value) // width).min(most).held("rows")
-        with machine.rarely(_group(nests, stage, Point({axis: done.get()}, axis, width), rows, outlets, calm.get())):
+        seamless = (nests.extent[sweep] * rows % tiling.piece(stage)).equals(0)
+        seamless = seamless & ~nests.arrays.streams_all if outlets else seamless
+        groups = machine.select(seamless, (nests.extent[axis] - done.value) // (rows * width), 1).held("groups")
+        point = Point({axis: done.get()}, axis, width)
+        with machine.rarely(_run(nests, stage, point, _Batch(rows, groups, outlets, calm.get()))):
             suspect.set(~calm.value)
             calm.set(False)
         with machine.otherwise():
-            done.set(done.value + rows * width)
+            done.set(done.value + groups * rows * width)
     for outlet in outlets.values():
         outlet.empty()
     if outlets:
@@ -52,16 +56,28 @@ def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     return machine.select(suspect.value, 0, done.value)
 
 
-def _group(
-    nests: Nests, stage: Stage, point: Point, rows: Value, outlets: Mapping[Array, Outlet], calm: Value
-) -> Value:
-    """Gives each lane a run of so many rows. Returns whether the checks have found something."""
-    arrays, count = nests.arrays, nests.extent[nests.tiling.launch.sweep] * rows * point.width
+@dataclass(frozen=True)
+class _Batch:
+    """So many `groups` follow each other, each with a run of `rows` for each lane."""
+
+    rows: Value
+    groups: Value
+    outlets: Mapping[Array, Outlet]
+    calm: Value
+
+
+def _run(nests: Nests, stage: Stage, point: Point, batch: _Batch) -> Value:
+    """Returns whether the checks have found something."""
+    arrays, outlets, count = (
+        nests.arrays,
+        batch.outlets,
+        nests.extent[nests.tiling.launch.sweep] * batch.rows * point.width,
+    )
     spans = {a: (arrays.address(a, point).held(), (count * dtypes.itemsize(a.dtype)).held()) for a in outlets}
     places = {array: outlet.place(*spans[array]) for array, outlet in outlets.items()}
     for array, place in places.items():
         arrays = arrays.from_address(array, arrays.start(array) + place - spans[array][0])
-    suspect = _Runs(replace(nests, arrays=arrays), stage, point, rows, outlets, calm).is_suspect().held()
+    suspect = _Runs(replace(nests, arrays=arrays), stage, point, batch).is_suspect().held()
     with nests.arithmetic.builder.when(~suspect):
         for array, outlet in outlets.items():
             outlet.take(places[array], *spans[array])
@@ -71,12 +87,10 @@ def _group(
 class _Runs(Turned):
     """Each lane takes `rows` dense rows, and its scans start again at each. Its checks go on from row to row."""
 
-    def __init__(
-        self, nests: Nests, stage: Stage, point: Point, rows: Value, outlets: Mapping[Array, Outlet], calm: Value
-    ) -> None:
+    def __init__(self, nests: Nests, stage: Stage, point: Point, batch: _Batch) -> None:
         super().__init__(nests, stage, point)
-        machine, self.row, self.outlets, self.calm = self.machine, nests.extent[self.sweep], outlets, calm
-        self.length = (self.row * rows).held("length")
+        machine, self.row, self.outlets, self.calm = self.machine, nests.extent[self.sweep], batch.outlets, batch.calm
+        self.length, self.groups = (self.row * batch.rows).held("length"), batch.groups
         # The step of the current piece that enters another row. Before the first piece, it counts from the one outside.
         entry = (self.length - 1) % self.side - self.row - self.side if self.backward else self.row + self.side
         self.entry = machine.variable(entry, "entry")

@@ -39,6 +39,7 @@ class Turned(Line):
         self.inputs = [node for node in stage.nodes if isinstance(node, Input) and node.array in tiling.turned]
         self.results = [j.store.array for j in stage.jobs if isinstance(j, Write) and j.store.array in tiling.turned]
         self.fetched = [wanted for wanted in nests.prefetches if wanted.stage is stage]
+        self.groups = self.machine.const(1, "int64")  # Of a row for each lane. If more, they have only whole pieces.
         self.read: dict[Node, Value] = {}
         self.written: dict[Array, Value] = {}
 
@@ -145,7 +146,13 @@ class Turned(Line):
                 place.set(here[array])
 
         with machine.when(end > 0):
-            self.nests.count(end // side, self.backward, turn, None)
+            with machine.loop(self.groups, "group"):
+                self.nests.count(end // side, self.backward, turn, None)
+                moved = (-end if self.backward else end).held()
+                for lead in leads.values():
+                    lead.set(lead.value - moved * (self.width - 1))
+                for array, place in places.items():
+                    place.set(place.value + (self._gap(array) * self.width - moved) * dtypes.itemsize(array.dtype))
             machine.keep_order()
             write()
             machine.keep_order()
