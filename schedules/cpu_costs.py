@@ -41,14 +41,14 @@ def bytes_of(array: Array, sizes: Sizes) -> int:
 
 
 def streamed_eighths(arrays: Sequence[Array], sizes: Sizes) -> int:
-    """How much of its results a streaming schedule writes past the cache.
+    """How much of its results a streaming schedule writes past the cache. From 8 up, that is all of them.
 
     Where the rounded sizes that it is for fill the last cache, that is as much as the real ones have no room for.
     """
     rounded, cache = {axis: bucket(size) for axis, size in sizes.items()}, CACHE_BYTES[_MEMORY - 1]
     exact, assumed = (sum(bytes_of(array, known) for array in arrays) for known in (sizes, rounded))
     results = sum(bytes_of(array, sizes) for array in arrays if array.role == "result")
-    return min(max(math.ceil(8 * (exact - _ROOM * cache) / (results or 1)), 0), 8) if assumed >= cache else 8
+    return min(max(math.ceil(8 * (exact - _ROOM * cache) / (results or 1)), 0), 16) if assumed >= cache else 16
 
 
 def _level(footprint: float) -> int:

@@ -53,7 +53,8 @@ class Arrays:
             if axis not in self.sizes:
                 self.sizes[axis] = self._parameter("size", axis)
         self._streamed_eighths = self._parameter("eighths", "")
-        self.streams_all, self._has_ends = self._streamed_eighths.equals(8), True
+        self.streams_all, self._has_ends = self._streamed_eighths >= 8, True
+        self.far_exceed_cache = self._streamed_eighths >= 10
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}

@@ -40,7 +40,7 @@ def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     with machine.repeat_while(dense & (done.value + width <= nests.extent[axis]) & ~suspect.value):
         rows = ((nests.extent[axis] - done.value) // width).min(most).held("rows")
         seamless = (nests.extent[sweep] * rows % tiling.piece(stage)).equals(0)
-        seamless = seamless & ~nests.arrays.streams_all if outlets else seamless
+        seamless = seamless & ~nests.arrays.far_exceed_cache if outlets else seamless
         groups = machine.select(seamless, (nests.extent[axis] - done.value) // (rows * width), 1).held("groups")
         point = Point({axis: done.get()}, axis, width)
         with machine.rarely(_run(nests, stage, point, _Batch(rows, groups, outlets, calm.get()))):
