@@ -83,7 +83,8 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
         if tiling.overlap and whole_lines and 2 * bytes_of(array, sizes) >= CACHE_BYTES[level]:
             cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
-        cycles *= 2.2 if in_runs and run <= 16 * CACHE_LINE and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
+        broken = in_runs and (run <= 16 * CACHE_LINE or unit != tiling.launch.sweep)
+        cycles *= 2.2 if broken and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
     miss = _MISS_BYTES * (2 if level == _MEMORY and unit != tiling.launch.sweep else 1)
     return cycles * (max(run, CACHE_LINE) + miss) / run if in_runs else cycles
 
