@@ -1,5 +1,6 @@
 """What the shape of a merge says about how it may be computed. Nothing here looks at names."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -68,6 +69,19 @@ def accumulating(merge: Merge) -> frozenset[int]:
             elif isinstance(node, Map) and node not in seen and not own.isdisjoint(walk([node])):
                 found.add(field)
     return frozenset(found)
+
+
+def is_plain(merge: Merge, *primitives: str) -> bool:
+    """Whether a merge has one field, and only applies one of these primitives to its two operands."""
+    first = merge.results[0]
+    return len(merge.results) == 1 and is_map(first, *primitives) and set(first.args) == {*merge.left, *merge.right}
+
+
+def is_quick_top(node: Node) -> bool:
+    """Whether it is a maximum from a finite start. A row where that is not finite is redone."""
+    if not (isinstance(node, State) and is_plain(node.fold.merge, "fmax")):
+        return False
+    return isinstance(start := node.fold.initial[0], Const) and math.isfinite(start.value)
 
 
 def gains(merge: Merge, fields: Iterable[int]) -> tuple[Node, ...]:

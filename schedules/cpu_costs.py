@@ -44,6 +44,7 @@ def streamed_eighths(arrays: Sequence[Array], sizes: Sizes) -> int:
     """How much of its results a streaming schedule writes past the cache. From 8 up, that is all of them.
 
     Where the rounded sizes that it is for fill the last cache, that is as much as the real ones have no room for.
+    Other sizes get the most, 16: only a schedule that was chosen for them streams.
     """
     rounded, cache = {axis: bucket(size) for axis, size in sizes.items()}, CACHE_BYTES[_MEMORY - 1]
     exact, assumed = (sum(bytes_of(array, known) for array in arrays) for known in (sizes, rounded))

@@ -3,12 +3,12 @@
 Softmax along a first axis then takes one exp an element: a pass writes the exps, and the next scales them in place.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from scanfold.dsl.ir import Const, Input, Map, Node, State, Store, apply, is_map, substitute, walk
+from scanfold.dsl.ir import Input, Map, Node, Store, apply, is_map, substitute, walk
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.algebra import is_quick_top
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.passes import Pass, is_final
 
@@ -52,13 +52,6 @@ def with_loan_by_parts(launches: Sequence[Launch]) -> Sequence[Launch]:
     lending = replace(reducing, stores=(*reducing.stores, Store(store.array, own[node.args[0].args[0]])))
     stores = tuple(store if other.array == store.array else other for other in finishing.stores)
     return [lending, merging, replace(finishing, stores=stores), *rest]
-
-
-def is_quick_top(node: Node) -> bool:
-    """Whether it is a maximum from a finite start. A row where that is not finite is redone."""
-    if not (isinstance(node, State) and is_map(node.fold.merge.results[0], "fmax")):
-        return False
-    return isinstance(start := node.fold.initial[0], Const) and math.isfinite(start.value)
 
 
 def _below(node: Node) -> Node | None:

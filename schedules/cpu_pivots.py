@@ -6,8 +6,7 @@ They go a strip at a time, each with the maximum so far as its pivot. When that 
 from dataclasses import dataclass
 
 from scanfold.dsl.ir import Node, State, is_const, is_map, walk
-from scanfold.schedules.algebra import affine_form
-from scanfold.schedules.cpu_loans import is_quick_top
+from scanfold.schedules.algebra import affine_form, is_quick_top
 from scanfold.schedules.plan import is_sum
 from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Stage
 

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
+from scanfold.schedules.algebra import is_plain
 from scanfold.schedules.cpu_chunks import CHUNKED_STRIP, CHUNKS, Chunks, chunks_of
 from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
@@ -207,13 +208,12 @@ class Tiling:
     @cached_property
     def subtotals(self) -> dict[Buffer, Buffer]:
         """For wide totals that each of many strips adds to: a narrow one, which is added to them once a tile."""
-        found, sweep = dict[Buffer, Buffer](), self.launch.sweep
+        found, sweep, tile = dict[Buffer, Buffer](), self.launch.sweep, self.schedule.tile
         for stage in (nest for nest in self.pipeline.nests if isinstance(nest, Stage) and nest.serial == sweep):
-            strips = self.schedule.tile // (self.strip(stage) or self.schedule.tile)
-            for job in stage.jobs if _LEAST_STRIPS <= strips <= RUN else ():
-                if isinstance(job, Reduce) and job.fold.axis == sweep and len(job.fold.elements) == 1:
-                    total, dtype = job.carry[0], job.fold.merge.identity[0].dtype
-                    found |= {total: Buffer(dtype, total.axes)} if total.dtype != dtype else {}
+            if (strip := self.strip(stage)) and _LEAST_STRIPS * strip <= tile <= RUN:
+                sums = (job for job in stage.jobs if isinstance(job, Reduce) and is_plain(job.fold.merge, "add"))
+                narrow = (job for job in sums if job.carry[0].dtype != job.elements[0].dtype)
+                found |= {job.carry[0]: Buffer(job.elements[0].dtype, job.carry[0].axes) for job in narrow}
         return found
 
     @cached_property

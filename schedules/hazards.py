@@ -20,7 +20,6 @@ from scanfold.dsl.ir import (
     apply,
     const,
     is_map,
-    plain_merge,
     substitute,
     total,
     walk,
@@ -53,10 +52,9 @@ def checked(
 
 
 def with_checked_sums(fast: Launch, original: Launch) -> Launch:
-    """For a serial sweep whose float32 sums add a few steps by themselves, which can overflow unlike a wide total."""
-    adding = plain_merge("add", "float32").results
-    sums = (fold for fold in fast.folds if fold.merge.results == adding and fold not in fast.scans)
-    return _doubted(fast, original, [_not_finite(State(fold, 0, "final")) for fold in sums])
+    """For a serial sweep whose float32 sums add runs of steps apart from their wide total, and so can overflow."""
+    sums = (State(f, 0, "final") for f in fast.folds if algebra.is_plain(f.merge, "add") and f not in fast.scans)
+    return _doubted(fast, original, [_not_finite(state) for state in sums if state.dtype == "float32"])
 
 
 def _doubted(fast: Launch, original: Launch, doubts: list[Node]) -> Launch:

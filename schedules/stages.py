@@ -221,9 +221,7 @@ class _Stager:
             return False
         if algebra.gains(fold.merge, self.launch.used_fields(fold)):  # Products of many could underflow unseen.
             return False
-        first = fold.merge.results[0]
-        plain = len(fold.elements) == 1 and is_map(first, "add", "or", *SELECTIONS)
-        return self.lanes == fold.axis or (plain and set(first.args) == {*fold.merge.left, *fold.merge.right})
+        return self.lanes == fold.axis or algebra.is_plain(fold.merge, "add", "or", *SELECTIONS)
 
     def _fold(self, fold: Fold) -> None:
         merge, sweep, unordered = fold.merge, self.launch.sweep, self._in_any_order(fold)

@@ -20,7 +20,7 @@ class Outlet:
 
     def __init__(self, nests: Nests, array: Array) -> None:
         machine, buffer = nests.arithmetic.builder, nests.tiling.outlets[array]
-        self.machine, self._streams = machine, nests.arrays.far_exceed_cache
+        self.machine, self._streams = machine, nests.arrays.streams_runs
         first = nests.scratch.address(buffer).held()
         self._both = (first * 2 + nests.scratch.size(buffer) // 2).held()
         self._free = machine.variable(first, "free")

@@ -18,6 +18,7 @@ from scanfold.schedules.stages import Buffer
 
 _LONG_ROW = 16384  # Bytes.
 _EIGHTH = 16384  # Where a share is streamed, it is so many runs of these bytes in every eight.
+_EIGHTHS_FOR_RUNS = 10  # Runs of rows are streamed through a buffer, which pays only well beyond the cache.
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Arrays:
                 self.sizes[axis] = self._parameter("size", axis)
         self._streamed_eighths = self._parameter("eighths", "")
         self.streams_all, self._has_ends = self._streamed_eighths >= 8, True
-        self.far_exceed_cache = self._streamed_eighths >= 10
+        self.streams_runs = self._streamed_eighths >= _EIGHTHS_FOR_RUNS
         self._scalars: dict[Array, Value] = {}
         self._memories: dict[Array, Memory] = {}
         self._strides: dict[tuple[Array, str], Value] = {}

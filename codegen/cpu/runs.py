@@ -40,7 +40,7 @@ def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     with machine.repeat_while(dense & (done.value + width <= nests.extent[axis]) & ~suspect.value):
         rows = ((nests.extent[axis] - done.value) // width).min(most).held("rows")
         seamless = (nests.extent[sweep] * rows % tiling.piece(stage)).equals(0)
-        seamless = seamless & ~nests.arrays.far_exceed_cache if outlets else seamless
+        seamless = seamless & ~nests.arrays.streams_runs if outlets else seamless
         groups = machine.select(seamless, (nests.extent[axis] - done.value) // (rows * width), 1).held("groups")
         point = Point({axis: done.get()}, axis, width)
         with machine.rarely(_run(nests, stage, point, _Batch(rows, groups, outlets, calm.get()))):
@@ -140,7 +140,10 @@ class _Runs(Turned):
 
     def _reduce(self, job: Reduce, elements: Fields, point: Point) -> None:
         work = partial(super()._reduce, job, elements, point)
-        self.postponed.append(work) if job.fold in self.spared else work()
+        if job.fold in self.spared:
+            self.postponed.append(work)
+        else:
+            work()
 
     def _after_steps(self) -> None:
         with self.machine.rarely(~self.calm):

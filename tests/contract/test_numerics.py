@@ -82,8 +82,10 @@ def test_a_maximum_of_sums_meets_infinity_as_the_loop_does(way):
 
 
 @with_schedules()
-def test_a_sum_of_columns_comes_back_from_beyond_float32(way):
-    kernel, x = sf.kernel("n c -> c")(lambda x: sf.sum(x, over="n")), np.ones((100, 600), np.float32)
+@pytest.mark.parametrize("add", [lambda left, right: left + right, lambda left, right: right + left])
+def test_a_sum_of_columns_comes_back_from_beyond_float32(way, add):
+    total, x = sf.operator(identity=0)(add), np.ones((100, 600), np.float32)
+    kernel = sf.kernel("n c -> c")(lambda x: total.reduce(x, over="n"))
     x[:3, 7] = 3e38, 3e38, -3e38
     for function in runners(way, kernel, x):
         assert_close(function(x), x.sum(0, np.float64))
