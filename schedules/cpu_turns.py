@@ -10,12 +10,14 @@ from scanfold.schedules.algebra import is_well_conditioned
 from scanfold.schedules.cpu_tiling import LEAST_SIDE, CpuSchedule
 from scanfold.schedules.launches import Launch
 
-_LONGEST_TILE = 256  # Longer rows would drift, as their carries are no wider than their elements.
+_LONGEST_SCAN = 256  # Longer rows would drift, as their carries are no wider than their elements.
+_LONGEST_REDUCTION = 128  # Longer ones are faster along the lanes.
 _MOST_OPERATIONS = 128  # Their code is repeated for each position of a piece, and more would be slow to compile.
 
 
 def turned_arrays(launch: Launch, schedule: CpuSchedule) -> tuple[Array, ...]:
-    short = schedule.resident and schedule.tile <= _LONGEST_TILE and schedule.block >= LEAST_SIDE
+    longest = _LONGEST_SCAN if launch.scans else _LONGEST_REDUCTION
+    short = schedule.resident and schedule.tile <= longest and schedule.block >= LEAST_SIDE
     if not short or schedule.lanes != schedule.rows or schedule.split or not _can_turn(launch):
         return ()
     arrays = tuple(a for a in (*launch.reads, *launch.writes) if a.unit == launch.sweep and schedule.rows in a.axes)

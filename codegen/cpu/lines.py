@@ -17,6 +17,7 @@ from scanfold.codegen.lanes import doublings, reduce_lanes, scan_lanes, shift_la
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Index, Input, Map, Merge, Node, Part, Size, State, View
 from scanfold.schedules import algebra
+from scanfold.schedules.cpu_prefetches import Prefetch
 from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN
 from scanfold.schedules.stages import Buffer, Keep, Reduce, Scan, Stage, Write
 
@@ -231,14 +232,20 @@ class Line:
         for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
             if offset * dtypes.itemsize(wanted.array.dtype) % CACHE_LINE:
                 continue
-            times = machine.words.load(Frame.AHEAD) if wanted.in_chain else machine.const(1, "int64")
-            ahead = point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
+            ahead = self._ahead(wanted, point)
             address, needed = nests.arrays.address(wanted.array, ahead).held(), machine.const(True, "bool")
             if nests.tiling.streams(wanted.array) and point.count is None:
                 needed = ~nests.arrays.can_stream(wanted.array, address)
             with machine.unless_known(needed):
                 for line in range(0, point.width * dtypes.itemsize(wanted.array.dtype), CACHE_LINE):
                     machine.prefetch(address + line)
+
+    def _ahead(self, wanted: Prefetch, point: Point) -> Point:
+        tiling, sweep = self.nests.tiling, self.nests.tiling.launch.sweep
+        if wanted.array in tiling.turned:  # In memory order, supposing that the rows follow each other.
+            point = point.moved(sweep, point.at[sweep] * point.width)
+        times = self.machine.words.load(Frame.AHEAD) if wanted.in_chain else self.machine.const(1, "int64")
+        return point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
 
     def _keep(self, buffer: Buffer, point: Point, value: Value) -> None:
         self.scratch.store(buffer, point, value)
