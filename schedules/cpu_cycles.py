@@ -18,6 +18,7 @@ ISSUE = 3.0  # Vector instructions a cycle.
 _LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it.
 _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a stage's work.
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
+_OVERLAPPING_STEPS = 32  # The processor starts the next chain of steps before one this short has ended.
 _JOINING = 8  # Masks and the carry, for each register of joined rows.
 
 
@@ -153,10 +154,11 @@ def _turned_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
             work += (1.1 * math.log2(side) + 0.7 * lanes / side) * (1 + ragged) * max(size, 1)
         else:
             work += _lane_by_lane(stage, array) * lanes + _LOAD
+    waits = not in_runs and length > _OVERLAPPING_STEPS
     for job in stage.jobs:
         if isinstance(job, Scan | Reduce):
             cost = _merge_cost(job.fold.merge, tuple(job.carry))
-            work, chain = work + 2 * cost, max(chain, _LATENCY * cost / 2)
+            work, chain = work + 2 * cost, max(chain, _LATENCY * max(cost / 2, waits))
         work += _STORE * isinstance(job, Keep)
     registers = max(1.0, width / lanes) ** 1.4  # The pieces of a wide vector do not fit them.
     step = max(chain, 0.85 * work * registers / ISSUE)
