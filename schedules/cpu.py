@@ -78,9 +78,8 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                         yield CpuSchedule(axis, rows, min(4, count), tile, unroll, resident)
             if rows and count > 1 and width <= max(register, count):
                 if whole and turned_arrays(launch, turning := CpuSchedule(rows, rows, count, whole, unroll, True)):
-                    fitting = {
-                        min(block, count) for block in _TURNED_BLOCKS if unroll <= 2 and block * whole <= _MOST_TURNED
-                    }
+                    small = (block for block in _TURNED_BLOCKS if block * whole <= _MOST_TURNED)
+                    fitting = {min(block, count) for block in small if unroll <= 2}
                     yield from (replace(turning, block=block) for block in sorted(fitting))
                     continue
                 contiguous = any(array.unit == rows and launch.sweep in array.axes for array in launch.reads)
@@ -103,9 +102,8 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
-        found += [
-            replace(schedule, streaming=True) for schedule in found if not (several and turned_arrays(launch, schedule))
-        ]
+        able = [schedule for schedule in found if not (several and turned_arrays(launch, schedule))]
+        found += [replace(schedule, streaming=True) for schedule in able]
     return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
 
 

@@ -154,9 +154,8 @@ class Tiling:
         if self.pivots:
             rounded[STRIPS] = self.schedule.tile // STRIP
             rounded[SCALES] = (rounded[STRIPS] + 1) * self.width(self.pivots.summing)
-        rounded[_OUTLET] = (
-            2 * max(self.register_lanes * self.schedule.unroll, LEAST_SIDE) * max(self.schedule.tile, LONGEST_RUN)
-        )
+        lanes = max(self.register_lanes * self.schedule.unroll, LEAST_SIDE)
+        rounded[_OUTLET] = 2 * lanes * max(self.schedule.tile, LONGEST_RUN)
         return rounded | {CHUNKS: CHUNKED_STRIP} | {found.lane: found.side for found in self.partials.values()}
 
     @cached_property
@@ -164,13 +163,8 @@ class Tiling:
         partials = [fields for found in self.partials.values() for _, fields in found.buffers]
         partials += [fields for found in self.chunks.values() for fields in (found.within, found.before)]
         by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
-        own = (
-            *(buffer for fields in partials for buffer in fields.values()),
-            *by_strip,
-            *self.outlets.values(),
-            *self.subtotals.values(),
-        )
-        return [*self.pipeline.buffers, *own]
+        by_field = (buffer for fields in partials for buffer in fields.values())
+        return [*self.pipeline.buffers, *by_field, *by_strip, *self.outlets.values(), *self.subtotals.values()]
 
     @cached_property
     def pivots(self) -> Pivots | None:

@@ -68,27 +68,29 @@ class Nests:
             self.extent[sweep] = (whole - self.start[sweep]).min(strip).held()
             self._walk(stage)
 
+        with self._subtotals(stage):
+            self.count(self._divide(whole + (strip - 1), strip), bool(stage.reverse), walk_strip, None)
+        self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
+
+    @contextmanager
+    def _subtotals(self, stage: Stage) -> Iterator[None]:
+        """Clears those of a stage before the body, and adds them to their totals after it."""
         subtotals = self.tiling.subtotals
         jobs = [job for job in stage.jobs if isinstance(job, Reduce) and job.carry.get(0) in subtotals]
 
-        def clear(point: Point) -> None:
-            for job in jobs:
-                self.scratch.store(subtotals[job.carry[0]], point, self.arithmetic.identity(job.fold.merge, [0])[0])
+        def clear(job: Reduce, point: Point) -> None:
+            self.scratch.store(subtotals[job.carry[0]], point, self.arithmetic.identity(job.fold.merge, [0])[0])
 
-        def settle(point: Point) -> None:
-            for job in jobs:
-                self._merge_into(
-                    job.carry, job.fold.merge, {0: self.scratch.load(subtotals[job.carry[0]], point)}, point
-                )
+        def settle(job: Reduce, point: Point) -> None:
+            self._merge_into(job.carry, job.fold.merge, {0: self.scratch.load(subtotals[job.carry[0]], point)}, point)
 
-        def each_vector(body: Callable[[Point], None]) -> None:
-            if jobs:
+        def each_vector(work: Callable[[Reduce, Point], None]) -> None:
+            for job in jobs:
                 with self.loops(self.tiling.outer(stage)) as at:
-                    self.vectors(stage, Point(at), body)
+                    self.vectors(stage, Point(at), partial(work, job))
 
         each_vector(clear)
-        self.count(self._divide(whole + (strip - 1), strip), bool(stage.reverse), walk_strip, None)
-        self.start[sweep], self.extent[sweep] = machine.const(0, "int64"), whole
+        yield
         each_vector(settle)
 
     def _walk(self, stage: Stage) -> None:

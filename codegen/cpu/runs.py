@@ -25,7 +25,7 @@ _LEAST_IN_RUNS = 256  # Positions, in all the lanes of a register.
 def in_runs(nests: Nests, stage: Stage, calm: Variable) -> Value:
     """For a lone stage. Gives how many rows are done: those of whole vectors, or none if the checks find something.
 
-    While it is `calm`, only the first check of each alarm runs. Where that goes off, they are run again with all.
+    While it is `calm`, only the first check of each alarm runs. Where one goes off, the rows are run again with all.
     """
     machine, tiling, axis = nests.arithmetic.builder, nests.tiling, stage.lane or ""
     width, sweep = tiling.width(stage), tiling.launch.sweep
@@ -68,11 +68,8 @@ class _Batch:
 
 def _run(nests: Nests, stage: Stage, point: Point, batch: _Batch) -> Value:
     """Returns whether the checks have found something."""
-    arrays, outlets, count = (
-        nests.arrays,
-        batch.outlets,
-        nests.extent[nests.tiling.launch.sweep] * batch.rows * point.width,
-    )
+    arrays, outlets = nests.arrays, batch.outlets
+    count = nests.extent[nests.tiling.launch.sweep] * batch.rows * point.width
     spans = {a: (arrays.address(a, point).held(), (count * dtypes.itemsize(a.dtype)).held()) for a in outlets}
     places = {array: outlet.place(*spans[array]) for array, outlet in outlets.items()}
     for array, place in places.items():
