@@ -20,6 +20,7 @@ from scanfold.dsl.ir import digest
 
 Entry = TypeVar("Entry")
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+_paused = False  # Whether a build has turned the garbage collector off.
 
 
 def root() -> Path:
@@ -88,13 +89,25 @@ def cached(shelf: str, key: object, make: Callable[[], Entry]) -> Entry:
 
 def _without_collecting(make: Callable[[], Entry]) -> Entry:
     """The first build imports TVM, whose many new objects would set the garbage collector off again and again."""
+    global _paused
     if not gc.isenabled():
         return make()
+    _paused = True
     gc.disable()
     try:
         return make()
     finally:
+        _resume_collecting()
+
+
+def _resume_collecting() -> None:
+    global _paused
+    if _paused:
+        _paused = False
         gc.enable()
+
+
+os.register_at_fork(after_in_child=_resume_collecting)  # The thread that paused it is not in the child.
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

@@ -1,4 +1,6 @@
+import gc
 import multiprocessing
+import os
 import stat
 import subprocess
 import sys
@@ -68,3 +70,14 @@ print(sf.ops.softmax(np.zeros((3, 4), np.float32)).sum(), sorted({"tvm", "sympy"
 """
     outputs = [subprocess.check_output([sys.executable, "-c", code], text=True) for _ in range(2)]
     assert outputs[1] == "3.0 []\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_child_that_is_forked_during_a_build_collects_garbage(root):
+    def build():
+        if (child := os.fork()) == 0:
+            os._exit(gc.isenabled())
+        return gc.isenabled(), os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert cache.cached("cpu", "forked", build) == (False, 1)
+    assert gc.isenabled()
