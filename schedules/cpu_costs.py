@@ -79,7 +79,8 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     if tiling.streams(array):  # It is slow in part lines, and costs the next reader what a cache would have held.
         whole_lines = run >= 4 * CACHE_LINE or join(tiling)
         cycles = (1 if whole_lines else 2) * (1 if level == _MEMORY else 1.4) / _BYTES_A_CYCLE[_MEMORY]
-        if unit != tiling.launch.sweep and _is_written_slowly(tiling, array):
+        cached = tiling.schedule.resident and level < _MEMORY
+        if unit != tiling.launch.sweep and (cached or _is_written_slowly(tiling, array)):
             cycles *= 2
         if tiling.overlap and whole_lines and 2 * bytes_of(array, sizes) >= CACHE_BYTES[level]:
             cycles = 0.9 / _BYTES_A_CYCLE[level]  # Arithmetic hides it, and the last cache is left to the inputs.
