@@ -16,9 +16,8 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from tvm import tirx
-from tvm.tirx import expr as nodes
 
+from scanfold.codegen.compiler import nodes, tirx
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Number
 

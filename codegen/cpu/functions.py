@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm.tirx import expr as nodes
 
 from scanfold.codegen.builder import Value, tvm_type
+from scanfold.codegen.compiler import nodes
 from scanfold.codegen.cpu.machine import Machine
 from scanfold.codegen.expressions import Arithmetic
 from scanfold.dsl import dtypes

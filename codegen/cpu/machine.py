@@ -10,12 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import tvm
-from tvm import tirx
-from tvm.ir import PointerType, PrimType
-from tvm.tirx import expr as nodes
-
 from scanfold.codegen.builder import Builder, Value, tvm_type
+from scanfold.codegen.compiler import PointerType, PrimType, nodes, tirx, tvm
 from scanfold.codegen.lanes import LaneFunction, doublings
 from scanfold.dsl import dtypes
 from scanfold.schedules.targets import Target

@@ -8,11 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tvm
-import tvm_ffi
-from tvm import tirx
 
 from scanfold.codegen.builder import Builder, Value
+from scanfold.codegen.compiler import tirx, tvm, tvm_ffi
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Number
 

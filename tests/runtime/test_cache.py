@@ -81,3 +81,8 @@ def test_a_child_that_is_forked_during_a_build_collects_garbage(root):
 
     assert cache.cached("cpu", "forked", build) == (False, 1)
     assert gc.isenabled()
+
+
+def test_a_build_leaves_the_hook_on_exceptions_alone():
+    code = "import sys; sys.modules['torch'] = None; import scanfold.codegen.builder"
+    subprocess.run([sys.executable, "-c", f"{code}; assert sys.excepthook is sys.__excepthook__"], check=True)
