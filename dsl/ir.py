@@ -311,6 +311,12 @@ class Program:
     def digest(self) -> str:
         return digest(self.arrays, self.stores)
 
+    @cached_property
+    def channels(self) -> frozenset[str]:
+        """The axes whose positions lie side by side in an array that is folded along others."""
+        folded = {node.axis for node in walk(store.value for store in self.stores) if isinstance(node, Fold)}
+        return frozenset(array.unit for array in self.arrays if array.unit and folded & {*array.axes}) - folded
+
 
 def axes_of(nodes: Iterable[Node]) -> frozenset[str]:
     return frozenset().union(*(node.axes for node in nodes))

@@ -16,7 +16,7 @@ from scanfold.runtime.thunks import Run as Run
 from scanfold.schedules import records, targets
 from scanfold.schedules.choice import Choices
 from scanfold.schedules.launches import Sizes
-from scanfold.schedules.plan import grade
+from scanfold.schedules.plan import grades
 from scanfold.schedules.steps import Schedule, Solution
 from scanfold.schedules.targets import Target
 
@@ -112,7 +112,7 @@ class Dispatcher:
 
     def solve(self, problem: Problem) -> Solution:
         target = self.target or resolve_target(None, problem.device)
-        key = problem.program.digest, target, *map(grade, problem.sizes.values())
+        key = problem.program.digest, target, *grades(problem.program, problem.sizes).values()
         known = self._solutions.setdefault(key, [])
         for solution in known:
             if solution.fixed_sizes.items() <= problem.sizes.items():

@@ -5,7 +5,7 @@ from typing import cast
 
 from scanfold.dsl.ir import Program
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
-from scanfold.schedules.plan import NO_AXIS, bucket, grade, plan
+from scanfold.schedules.plan import NO_AXIS, bucket, grades, plan
 from scanfold.schedules.steps import Backend, Estimate, Schedule, Solution, Step
 from scanfold.schedules.targets import Target
 
@@ -22,7 +22,7 @@ class Choices:
         inner = {axis: size for launch in self.launches for axis, size in launch.inner}
         buckets = {NO_AXIS: 1} | {axis: bucket(size) for axis, size in sizes.items()} | inner
         self.sizes = with_parts(buckets, self.launches)
-        self._grades = {axis: grade(size) for axis, size in sizes.items() if target.kind == "cpu"}
+        self._grades = grades(program, sizes) if target.kind == "cpu" else {}
         self.main = max(self.launches, key=self._work, default=None)
 
     def _work(self, launch: Launch) -> int:
@@ -34,8 +34,8 @@ class Choices:
 
     def ranking(self, launch: Launch, sizes: Sizes) -> list[tuple[Schedule, Estimate]]:
         """Likewise for any launch. `sizes` are buckets, with the parts that earlier steps have made."""
-        model, sweep = backend(self.target), launch.sweep
-        likely = {**sizes, sweep: self._grades[sweep]} if sweep in self._grades and not launch.inner else sizes
+        model, graded = backend(self.target), {launch.sweep, *(() if launch.group else self.program.channels)}
+        likely = {**sizes, **{axis: size for axis, size in self._grades.items() if axis in graded and not launch.inner}}
         estimates = (
             (s, model.estimate(launch, likely, s, self.target)) for s in model.space(launch, sizes, self.target)
         )

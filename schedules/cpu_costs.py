@@ -32,6 +32,7 @@ _MEMORY = 3
 _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 # A result that is updated in place must stay in cache. In shared rows, each core's prefetcher takes the other's lines.
 _BAD_LOAN = 5
+_SHORT_COLUMN = 512
 _SLOW_OPERATIONS = 20
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
@@ -87,8 +88,14 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
         broken = in_runs and (run <= 16 * CACHE_LINE or unit != tiling.launch.sweep)
         cycles *= 2.2 if broken and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
-    miss = _MISS_BYTES * (2 if level == _MEMORY and unit != tiling.launch.sweep else 1)
+    fetched = unit == tiling.schedule.lanes and _is_small_block(tiling, run, sizes)
+    miss = _MISS_BYTES * (1 if unit == tiling.launch.sweep else 2 if level == _MEMORY else 0.1 if fetched else 1)
     return cycles * (max(run, CACHE_LINE) + miss) / run if in_runs else cycles
+
+
+def _is_small_block(tiling: Tiling, run: int, sizes: Sizes) -> bool:
+    """Short columns, a few lines wide. What a block asks for ahead is then still in cache at its turn."""
+    return 2 <= run / CACHE_LINE <= 4 and tiling.launch.length(sizes) <= _SHORT_COLUMN and not tiling.schedule.streaming
 
 
 def _is_written_slowly(tiling: Tiling, array: Array) -> bool:

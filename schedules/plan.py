@@ -21,10 +21,17 @@ def bucket(size: int) -> int:
     return size and 1 << (size - 1).bit_length()
 
 
-def grade(size: int) -> int:
-    """A typical length of those that are treated like this one. With short rows it matters how full a bucket is."""
+def grades(program: Program, sizes: Sizes) -> dict[str, int]:
+    """For each axis, a typical length of those that the CPU's model treats like this one.
+
+    How full a bucket is matters to short rows, and to channels, of which the threads share only a few blocks.
+    """
+    return {axis: _grade(size, axis in program.channels) for axis, size in sizes.items()}
+
+
+def _grade(size: int, always: bool) -> int:
     whole = bucket(size)
-    if size == whole or whole > GRADED:
+    if size == whole or (whole > GRADED and not always):
         return whole
     return whole * (7 if 4 * size > 3 * whole or whole == 4 else 5) // 8
 

@@ -9,6 +9,7 @@ from scanfold.dsl.ir import is_map
 from scanfold.schedules import stages, targets
 from scanfold.schedules.choice import Choices
 from scanfold.schedules.passes import passes
+from scanfold.schedules.plan import grades
 
 
 def choices(kernel, *shapes, backward=False, **options):
@@ -91,3 +92,13 @@ def test_a_steep_exponent_is_still_right():
 def test_an_illegal_schedule_is_refused(change):
     with pytest.raises(sf.ArgumentError, match="does not fit"):
         sf.ops.softmax.compile(sf.like((8, 100)), schedule=sf.CpuSchedule(**{"lanes": "n", **change}))
+
+
+def test_only_channels_and_short_rows_are_told_apart_within_a_bucket():
+    def graded(shape, axis):
+        found, sizes = choices(sf.ops.cumsum, shape, axis=axis)
+        return sorted(grades(found.program, sizes).values())
+
+    assert graded((700, 3000), 0) == [1024, 2560]
+    assert graded((700, 3000), 1) == [1024, 4096]
+    assert graded((700, 100), 1) == [112, 1024]
