@@ -142,13 +142,18 @@ class Transfer:
         wanted = self.block.builder.flag(True) if wanted is None else wanted
         if self.vectors:
             self._move_vectors("load", place, wanted)
-            return self
+        else:
+            list(self._load_elements(place, wanted))
+        return self
+
+    def _load_elements(self, place: Place, wanted: Value) -> Iterator[Point]:
+        """Gives each point once it is loaded."""
         pointer = self.block.pointer(self.array)
         for point, offset in self._walk(place, self._start(place)):
             exists = wanted & place.exists(self.array.axes, point)
             for at, part in enumerate(self.parts):
                 self.cells[self._cell(point, part)] = self.block.load(pointer, offset + at, self.dtype, exists)
-        return self
+            yield point
 
     def prefetch(self, place: Place) -> None:
         """Asks the device's cache for the tile."""
@@ -188,9 +193,8 @@ class Transfer:
             if self.vectors:
                 self._move_vectors("fetch", place, self.block.builder.flag(True), spot)
                 return
-            self.load(place)
-            for run in self.runs:
-                self.share(run, spot, self.block.builder.flag(True))
+            for point in self._load_elements(place, self.block.builder.flag(True)):  # Too many to hold at once.
+                self.share(point, spot, self.block.builder.flag(True))
 
     def share(self, run: Point, spot: Spot, wanted: Value) -> None:
         """Writes a run's registers to shared memory."""

@@ -39,6 +39,11 @@ class Place:
             if high is not None and (high.known is None or high.known < spread.extent):
                 self._highs[spread.axis] = (high - start).held(f"left_{name}")
 
+    def forget(self) -> None:
+        """Later tests are made anew. The compiler would otherwise keep the result of each, in registers."""
+        for axis, high in self._highs.items():
+            self._highs[axis] = self.block.builder.call("sf_unfused", "int32", high).held("left")
+
     def start(self, axis: str) -> Value:
         """The thread's first position, counted from the tile's."""
         return self._starts.get(axis, self.block.builder.int(0))

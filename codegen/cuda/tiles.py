@@ -113,7 +113,7 @@ class Tile:
         """All that lies along the sweep is computed again when it is next wanted. That is for a parked tile."""
         for key in [key for key in self.values if self.launch.sweep in key[0].axes]:
             del self.values[key]
-        for drop in self.forgetful:
+        for drop in (self.place.forget, *self.forgetful):
             drop()
 
     def store(self, stores: Sequence[Store], wanted: Value, adding: Value | None = None) -> None:
