@@ -1,7 +1,8 @@
 """Emits scans along a long row, where each lane first scans a chunk of consecutive positions by itself.
 
 Only the totals of the chunks then cross the lanes. A strip of the row goes through three short loops, since one long
-chain of dependent instructions would leave the processor waiting.
+chain of dependent instructions would leave the processor waiting. Each loop gives memory some work: the first asks
+for the lines of results, the second for inputs, and the third writes.
 """
 
 from __future__ import annotations
@@ -40,18 +41,24 @@ class Chunked(Line):
         early = (partial(work, job) for job in self.scans.values() for work in (self._scan_chunks, self._link))
         works: list[Callable[[Point], None]] = [*early, step]
 
-        def visit(strip: Value, work: Callable[[Point], None], number: Value) -> None:
+        def visit(strip: Value, loop: int, number: Value) -> None:
             self._place = (number * self.width).held()
-            work(self._vector_at(strip * CHUNKED_STRIP + self._place))
+            point = self._vector_at(strip * CHUNKED_STRIP + self._place)
+            self._ask_for([ask for ask in self.prefetches if loop == (ask.array in nests.tiling.launch.reads)], point)
+            works[loop](point)
 
         def walk(strip: Value) -> None:
             count = (vectors - strip * most).min(most).held("count")
-            for work in works:
-                nests.count(count, backward, partial(visit, strip, work), None)
+            for loop in range(len(works)):
+                nests.count(count, backward, partial(visit, strip, loop), None)
             if between:
                 between()
 
         nests.count(((vectors + (most - 1)) // most).held("strips"), backward, walk, None)
+
+    def _prefetch(self, point: Point, offset: int = 0) -> None:
+        if point.width < self.width:
+            super()._prefetch(point, offset)
 
     def _scan_chunks(self, job: Scan, point: Point) -> None:
         lane, state = point.lane or "", None

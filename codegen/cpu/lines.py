@@ -36,6 +36,7 @@ class Line:
         if point.lane and not self.along:
             self.width = self.kept_width = point.width
         self.running = [job for job in stage.jobs if isinstance(job, Scan | Reduce) and job.fold.axis == stage.serial]
+        self.prefetches = [wanted for wanted in nests.prefetches if wanted.stage is stage]
         self.registers: dict[int, dict[int, Variable]] = {}
 
     def run(self) -> None:
@@ -228,8 +229,11 @@ class Line:
 
     def _prefetch(self, point: Point, offset: int = 0) -> None:
         """`offset` is how many elements of the vector come before the point."""
+        self._ask_for(self.prefetches, point, offset)
+
+    def _ask_for(self, prefetches: Sequence[Prefetch], point: Point, offset: int = 0) -> None:
         machine, nests = self.machine, self.nests
-        for wanted in (wanted for wanted in nests.prefetches if wanted.stage is self.stage):
+        for wanted in prefetches:
             if offset * dtypes.itemsize(wanted.array.dtype) % CACHE_LINE:
                 continue
             ahead = self._ahead(wanted, point)
