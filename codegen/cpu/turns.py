@@ -38,7 +38,6 @@ class Turned(Line):
         self.length, self.side, self.backward = nests.extent[self.sweep], tiling.piece(stage), bool(stage.reverse)
         self.inputs = [node for node in stage.nodes if isinstance(node, Input) and node.array in tiling.turned]
         self.results = [j.store.array for j in stage.jobs if isinstance(j, Write) and j.store.array in tiling.turned]
-        self.fetched = [wanted for wanted in nests.prefetches if wanted.stage is stage]
         self.groups = self.machine.const(1, "int64")  # Of a row for each lane. If more, they have only whole pieces.
         self.read: dict[Node, Value] = {}
         self.written: dict[Array, Value] = {}
@@ -82,7 +81,7 @@ class Turned(Line):
 
     def _addresses(self, column: Value) -> dict[Array, Value]:
         """In the first lane."""
-        arrays = (*(node.array for node in self.inputs), *self.results, *(wanted.array for wanted in self.fetched))
+        arrays = (*(node.array for node in self.inputs), *self.results, *(wanted.array for wanted in self.prefetches))
         return {array: self.nests.arrays.address(array, self.point.moved(self.sweep, column)) for array in arrays}
 
     def _leads(self, column: Value) -> dict[int, Value]:
@@ -90,10 +89,12 @@ class Turned(Line):
 
         They are fetched in memory order, supposing that the rows follow each other.
         """
-        return {wanted.distance: self.length * wanted.distance + column * (self.width - 1) for wanted in self.fetched}
+        return {
+            wanted.distance: self.length * wanted.distance + column * (self.width - 1) for wanted in self.prefetches
+        }
 
     def _fetch(self, addresses: Mapping[Array, Value], leads: Mapping[int, Value]) -> None:
-        for wanted in self.fetched:
+        for wanted in self.prefetches:
             size = dtypes.itemsize(wanted.array.dtype)
             start = addresses[wanted.array] + leads[wanted.distance] * size + (_EARLY if wanted.distance else 0)
             self._move(wanted.array, start, self.side * self.width * size)
