@@ -17,7 +17,7 @@ from scanfold.schedules.stages import Stage, Write
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
 
-_EARLY = 1024  # Bytes. The last lane needs its first piece at once, so that must be fetched with time to spare.
+_EARLY = 2048  # Bytes. The last lane needs its first piece at once, so that must be fetched with time to spare.
 
 
 def in_turns(nests: Nests, stage: Stage) -> None:
