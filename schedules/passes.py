@@ -44,6 +44,7 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
 
     needs: dict[Goal, list[Fold]] = {}  # The folds that must run alongside a goal; a fold needs itself.
     places: dict[Goal, tuple[int, bool | None]] = {}  # Its level, and its direction if it has one.
+    awaited: set[Fold] = set()  # Those that a later pass needs.
 
     def place(goal: Goal) -> int:
         if goal not in places:
@@ -53,6 +54,7 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
             leading = directed[-1:] if goal in directed else directed
             reverse = any(fold.reverse for fold in leading) if leading else None
             earlier = finals(nodes) + [fold for fold in directed if fold.reverse != reverse]
+            awaited.update(earlier)
             places[goal] = max((place(fold) + 1 for fold in earlier), default=0), reverse
         return places[goal][0]
 
@@ -61,7 +63,7 @@ def passes(launch: Launch) -> tuple[Pass, ...]:
     for goal in goals:
         place(goal)
     for goal, (_, reverse) in places.items():  # A scan that a later pass makes anyway is not made twice.
-        if isinstance(goal, Store) and reverse is not None:
+        if goal not in awaited and reverse is not None:
             places[goal] = max(other for other in places.values() if other[1] == reverse)
     trips: dict[tuple[int, bool], list[Goal]] = {}
     for goal, (level, reverse) in sorted(places.items(), key=lambda item: item[1][1] is None):

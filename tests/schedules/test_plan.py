@@ -6,7 +6,7 @@ import pytest
 import scanfold as sf
 from scanfold.backward import backward_call
 from scanfold.dsl.ir import is_map
-from scanfold.schedules import stages, targets
+from scanfold.schedules import hazards, stages, targets
 from scanfold.schedules.choice import Choices
 from scanfold.schedules.passes import passes
 from scanfold.schedules.plan import grades
@@ -102,3 +102,9 @@ def test_only_channels_and_short_rows_are_told_apart_within_a_bucket():
     assert graded((700, 3000), 0) == [1024, 2560]
     assert graded((700, 3000), 1) == [1024, 4096]
     assert graded((700, 100), 1) == [112, 1024]
+
+
+def test_the_checks_of_a_streamed_backward_take_no_pass_of_their_own():
+    found, _ = choices(sf.ops.linear_recurrence, (8, 4096), (8, 4096), backward=True)
+    checked = hazards.checked(found.main, found.main, 64)
+    assert checked.redo and [trip.reverse for trip in passes(checked)] == [False, True]
