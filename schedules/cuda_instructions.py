@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from scanfold.dsl.ir import Map, Node, is_map
+from scanfold.dsl.ir import Const, Map, Node, State, is_map, walk
 
 
 @dataclass(slots=True)
@@ -34,13 +34,21 @@ _FLOAT32 = {
 }
 
 
+def is_rough_log(node: Node) -> bool:
+    """Whether it is the log of a running sum of exps. The hardware's log is then as close as its argument."""
+    if not (is_map(node, "log") and node.dtype == "float32" and isinstance(state := node.args[0], State)):
+        return False
+    varying = (element for element in state.fold.elements if not isinstance(element, Const))
+    return state.view != "final" and all(any(is_map(n, "exp") for n in walk([element])) for element in varying)
+
+
 def instructions(node: Node, wide: bool = False) -> Work:
     """With `wide`, a float32 map is computed in float64."""
     if not isinstance(node, Map) or (is_map(node, "add") and any(is_map(arg, "mul") for arg in node.args)):
         return Work()  # A sum is fused with its product.
     if is_map(node, "cast"):
         return CONVERSION
-    work = _FLOAT32.get(node.primitive, PLAIN)
+    work = Work(5, 1) if is_rough_log(node) else _FLOAT32.get(node.primitive, PLAIN)
     if node.dtype == "float64" or (wide and node.dtype == "float32"):
         count = 20 + work.issued if work.special or work.issued > 3 or is_map(node, "div") else work.issued
         return Work(2) if is_map(node, "where") else Work(count, doubles=count)

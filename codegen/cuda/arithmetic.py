@@ -7,9 +7,10 @@ from scanfold.codegen.builder import Value
 from scanfold.codegen.expressions import Arithmetic
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Map, Node, apply, is_map, rewrite, walk, where
+from scanfold.schedules.cuda_instructions import is_rough_log
 from scanfold.schedules.launches import Launch
 
-_OWN = ("exp", "exp2", "sigmoid", "softplus", "quotient", "flushed_exp2")  # In float32; see prelude.h.
+_OWN = ("exp", "exp2", "sigmoid", "softplus", "quotient", "flushed_exp2", "rough_log")  # In float32; see prelude.h.
 
 
 class CudaArithmetic(Arithmetic):
@@ -29,7 +30,7 @@ class CudaArithmetic(Arithmetic):
             case "softplus":
                 rest = self.function("log1p", self.function("exp", -self.function("abs", x)))
                 return self.function("fmax", x, self.builder.const(0, x.dtype)) + rest
-        name = {"abs": "fabs", "flushed_exp2": "exp2"}.get(primitive, primitive)
+        name = {"abs": "fabs", "flushed_exp2": "exp2", "rough_log": "log"}.get(primitive, primitive)
         return call(f"{name}f" if x.dtype == "float32" else name, x.dtype, *args)
 
     def wrapping(self, node: str, a: Value, b: Value) -> Value:
@@ -81,7 +82,7 @@ def with_quick_functions(launch: Launch) -> Launch:
             return apply("quotient", *node.args)
         if is_map(node, "exp") and node.axes & inner:
             return apply("flushed_exp2", _in_base_two(node.args[0], launch.sweep))
-        return node
+        return apply("rough_log", *node.args) if is_rough_log(node) else node
 
     return launch.with_roots(rewrite(launch.roots, rule))
 

@@ -20,6 +20,10 @@ SF_INLINE long long sf_afresh(long long offset) {
   return offset;
 }
 
+// A walk along a stride goes by addresses, since an offset would have to be scaled and added at each step.
+template <class T> SF_INLINE long long sf_address(T* data, long long offset) { return __cvta_generic_to_global(data + offset); }
+template <class T> SF_INLINE T* sf_at(T*, long long address) { return (T*)__cvta_global_to_generic(address); }
+
 template <class T> SF_INLINE bool sf_is_aligned(const T* data, long long offset, int bytes) {
   return ((unsigned)(unsigned long long)data + (unsigned)offset * (unsigned)sizeof(T)) % (unsigned)bytes == 0;
 }
@@ -209,6 +213,12 @@ SF_INLINE float sf_quotient(float a, float b) {
 SF_INLINE float sf_exp(float x) {
   float root = sf_flushed_exp2(x * 0.72134752f);
   return root * root;
+}
+
+// Within 4e-7 from 0.5 to 2, and elsewhere within 3 ulp.
+SF_INLINE float sf_rough_log(float x) {
+  asm("lg2.approx.f32 %0, %0;" : "+f"(x));
+  return x * 0.69314718f;
 }
 
 SF_INLINE float sf_sigmoid(float x) {

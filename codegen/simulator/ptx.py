@@ -15,6 +15,7 @@ _HALVES = {"f16": "Half", "bf16": "Brain"}
 _ORDERS = {"relaxed": "kRelaxed", "acquire": "kAcquire", "release": "kRelease", "acq_rel": "kAcquireRelease"}
 _FORMULAS = {
     "ex2": "__builtin_exp2({0})",
+    "lg2": "__builtin_log2({0})",
     "rcp": "1 / {0}",
     "div": "{0} / {1}",
     "max": "::max({0}, {1})",
