@@ -10,7 +10,7 @@ from operator import or_
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.blocks import Block, array_name, stored_as
-from scanfold.codegen.cuda.places import Place
+from scanfold.codegen.cuda.places import WORTH_A_BRANCH, Place
 from scanfold.codegen.cuda.source import C_TYPES, CudaBuilder, Registers
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Part
@@ -90,15 +90,18 @@ class Transfer:
     def _stride(self, axis: str) -> Value:
         return self.block.stride(self.array, axis) * len(self.parts)
 
-    def _walk(self, place: Place, start: Value) -> Iterator[tuple[Point, Value]]:
-        """Each run with its offset, which follows from the one before."""
+    def _walk(self, place: Place, start: Value) -> Iterator[tuple[Point, Value, Value]]:
+        """Each run with a pointer and an offset, which follow from those before."""
         strided, last = [axis for axis in self.array.axes if axis != self.unit], self.runs[0]
+        builder, data = self.block.builder, self.block.pointer(self.array)
+        pointer, address = data, builder.call("sf_address", "int64", data, start)
         for run in self.runs:
             steps = [(axis, step) for axis in strided if (step := place.offset(axis, run) - place.offset(axis, last))]
             if steps:
-                moved, last = sum((self._stride(axis) * step for axis, step in steps), start), run
-                start = self.block.builder.call("sf_afresh", "int64", moved).held("offset")
-            yield run, start + place.offset(self.unit, run) * len(self.parts)
+                moves = (self._stride(axis) * (step * dtypes.itemsize(self.dtype)) for axis, step in steps)
+                address, last = builder.call("sf_afresh", "int64", sum(moves, address)).held("address"), run
+                pointer, start = builder.call("sf_at", "uint64", data, address), builder.const(0, "int64")
+            yield run, pointer, start + place.offset(self.unit, run) * len(self.parts)
 
     def _word(self, run: Point) -> Value:
         return self.block.builder.int(self._numbers[run] * self.width * dtypes.itemsize(self.array.dtype) // _WORD)
@@ -107,16 +110,15 @@ class Transfer:
         """Between memory and the registers, or the `spot` of each run. The usual tile passes one test for all."""
         builder, whole, start = self.block.builder, place.is_whole(self.array.axes), self._start(place)
 
-        def move(form: str, run: Point, offset: Value, *bounds: Value) -> None:
+        def move(form: str, run: Point, *rest: Value) -> None:
             own = spot(run) if spot else (self.cells.pointer, self._word(run))
-            function = f"sf_{verb}_{form}<{self.width * len(self.parts)}>"
-            builder.do(function, *own, self.block.pointer(self.array), offset, *bounds)
+            builder.do(f"sf_{verb}_{form}<{self.width * len(self.parts)}>", *own, *rest)
 
         if whole is not None:
             on_a_vector = (place.windows[self.unit].origin.to("int32") & self.width - 1).equals(0)
             with builder.when(whole & on_a_vector & is_aligned(self.block, self.array, self.width)):
-                for run, offset in self._walk(place, start):
-                    move("vector", run, offset, wanted)
+                for run, pointer, offset in self._walk(place, start):
+                    move("vector", run, pointer, offset, wanted)
         with builder.otherwise() if whole is not None else nullcontext():
             self._move_with_tests(move, place, start, wanted)
 
@@ -128,14 +130,14 @@ class Transfer:
             if self.layout[axis].count > 1:
                 quick = quick & (self.block.stride(self.array, axis) & self.width - 1).equals(0)
         with builder.when(quick & place.has_whole_vectors(self.unit, self.width)):
-            for run, offset in self._walk(place, start):
-                move("vector", run, offset, wanted & place.exists(self.array.axes, run))
+            for run, pointer, offset in self._walk(place, start):
+                move("vector", run, pointer, offset, wanted & place.exists(self.array.axes, run))
         with builder.otherwise():
-            for run, offset in self._walk(place, start):
+            for run, pointer, offset in self._walk(place, start):
                 low, high = place.bounds(self.unit, run)
                 low, high = builder.int(0 if low is None else low), builder.int(self.width if high is None else high)
                 high = builder.select(wanted & place.exists(others, run), high, 0)
-                move("ragged", run, offset, low * len(self.parts), high * len(self.parts))
+                move("ragged", run, pointer, offset, low * len(self.parts), high * len(self.parts))
 
     def load(self, place: Place, wanted: Value | None = None) -> "Transfer":
         """What does not exist, or is not wanted, is 0."""
@@ -143,22 +145,28 @@ class Transfer:
         if self.vectors:
             self._move_vectors("load", place, wanted)
         else:
-            list(self._load_elements(place, wanted))
+            self._move_elements(self._load_element, place, wanted)
         return self
 
-    def _load_elements(self, place: Place, wanted: Value) -> Iterator[Point]:
-        """Gives each point once it is loaded."""
-        pointer = self.block.pointer(self.array)
-        for point, offset in self._walk(place, self._start(place)):
-            exists = wanted & place.exists(self.array.axes, point)
-            for at, part in enumerate(self.parts):
-                self.cells[self._cell(point, part)] = self.block.load(pointer, offset + at, self.dtype, exists)
-            yield point
+    def _move_elements(self, move: Callable[[Point, Value, Value, Value], None], place: Place, wanted: Value) -> None:
+        """`move` takes a point, its pointer and offset, and whether to move it. Many are worth one test for all."""
+        builder, start = self.block.builder, self._start(place)
+        whole = place.is_whole(self.array.axes) if len(self.runs) >= WORTH_A_BRANCH else None
+        if whole is not None:
+            with builder.when(whole):
+                for point, pointer, offset in self._walk(place, start):
+                    move(point, pointer, offset, wanted)
+        with builder.otherwise() if whole is not None else nullcontext():
+            for point, pointer, offset in self._walk(place, start):
+                move(point, pointer, offset, wanted & place.exists(self.array.axes, point))
+
+    def _load_element(self, point: Point, pointer: Value, offset: Value, wanted: Value) -> None:
+        for at, part in enumerate(self.parts):
+            self.cells[self._cell(point, part)] = self.block.load(pointer, offset + at, self.dtype, wanted)
 
     def prefetch(self, place: Place) -> None:
         """Asks the device's cache for the tile."""
-        pointer = self.block.pointer(self.array)
-        for run, offset in self._walk(place, self._start(place)):
+        for run, pointer, offset in self._walk(place, self._start(place)):
             self.block.builder.do("sf_prefetch", pointer, offset, place.exists(self.array.axes, run))
 
     def put(self, values: Mapping[tuple[Point, Part], Value]) -> None:
@@ -177,24 +185,30 @@ class Transfer:
 
     def store(self, place: Place, wanted: Value, written: Collection[Part]) -> None:
         """With vectors, every part must be `written`."""
-        if self.vectors:
-            self._move_vectors("store", place, wanted)
-            return
-        pointer = self.block.pointer(self.array)
-        for point, offset in self._walk(place, self._start(place)):
-            exists = wanted & place.exists(self.array.axes, point)
+
+        def store_element(point: Point, pointer: Value, offset: Value, exists: Value) -> None:
             for at, part in enumerate(self.parts):
                 if part in written:
                     self.block.store(pointer, offset + at, self.cells[self._cell(point, part)], exists)
 
+        if self.vectors:
+            self._move_vectors("store", place, wanted)
+        else:
+            self._move_elements(store_element, place, wanted)
+
     def fetch(self, place: Place, spot: Spot) -> None:
         """Starts copying the tile to shared memory. Vectors go past the registers."""
+        always = self.block.builder.flag(True)
+
+        def fetch_element(point: Point, pointer: Value, offset: Value, exists: Value) -> None:
+            self._load_element(point, pointer, offset, exists)
+            self.share(point, spot, always)  # At once, or the registers could not hold them all.
+
         with self.block.builder.when(self.block.is_first_of(~self.layout.bits(self.array.axes))):
             if self.vectors:
-                self._move_vectors("fetch", place, self.block.builder.flag(True), spot)
-                return
-            for point in self._load_elements(place, self.block.builder.flag(True)):  # Too many to hold at once.
-                self.share(point, spot, self.block.builder.flag(True))
+                self._move_vectors("fetch", place, always, spot)
+            else:
+                self._move_elements(fetch_element, place, always)
 
     def share(self, run: Point, spot: Spot, wanted: Value) -> None:
         """Writes a run's registers to shared memory."""

@@ -9,6 +9,8 @@ from scanfold.codegen.cuda.blocks import Block, axis_name
 from scanfold.codegen.cuda.teams import Team
 from scanfold.schedules.cuda_tilings import Layout, Point
 
+WORTH_A_BRANCH = 8  # Positions of a thread, which then need no test each where all exist.
+
 
 @dataclass(frozen=True)
 class Window:

@@ -10,7 +10,7 @@ from functools import cache, lru_cache, reduce
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cuda.blocks import Block
 from scanfold.codegen.cuda.memory import Transfer
-from scanfold.codegen.cuda.places import Place, Window
+from scanfold.codegen.cuda.places import WORTH_A_BRANCH, Place, Window
 from scanfold.codegen.cuda.teams import Team, select_state
 from scanfold.codegen.expressions import State as Fields
 from scanfold.dsl import ir
@@ -22,7 +22,6 @@ from scanfold.schedules.cuda_tilings import Layout, Point
 from scanfold.schedules.launches import Launch
 
 Source = Callable[[Point], Value]
-_WORTH_A_BRANCH = 8  # Items of a thread.
 _FAR = 1 << 62  # Beyond any position.
 _SYMMETRIC = ("add", "mul", "maximum", "minimum", "fmax", "fmin", "and", "or", "xor")
 
@@ -253,7 +252,7 @@ class Slots:
         builder, axis, identity = self.block.builder, self.fold.axis, self.identity()
         count, patches = tile.layout[axis].count, []
         whole = self.exists(0, tile) & self.exists(count - 1, tile)
-        for slot, (field, at) in self.places.items() if whole.known is None and count >= _WORTH_A_BRANCH else ():
+        for slot, (field, at) in self.places.items() if whole.known is None and count >= WORTH_A_BRANCH else ():
             node = self.fold.elements[field]
             if axis in node.axes and self.fold.elements.count(node) == 1:
                 points = (tile.layout.moved(at, axis, index) for index in range(count))

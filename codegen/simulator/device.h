@@ -125,6 +125,8 @@ inline int __syncthreads_or(int vote, SIMT_LINE) { return simt::meet_block(vote,
 inline void __threadfence() { simt::fence(); }
 inline void __nanosleep(unsigned) { simt::pause(); }
 inline size_t __cvta_generic_to_shared(const void* address) { return simt::to_shared(address); }
+inline size_t __cvta_generic_to_global(const void* address) { return (size_t)address; }
+inline void* __cvta_global_to_generic(size_t address) { return (void*)address; }
 
 #define SIMT_ATOMIC(name, result)                                                                         \
   template <class T, class Value>                                                                         \
