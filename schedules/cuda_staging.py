@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from scanfold.dsl import dtypes
-from scanfold.dsl.ir import Array, Fold, Input, Node, State, Store, total, walk
+from scanfold.dsl.ir import Array, Fold, Input, Node, State, total, walk
 from scanfold.schedules.cuda_tilings import VECTOR_BYTES, Layout, Spread, Tiling, doubled
 from scanfold.schedules.launches import Launch
 from scanfold.schedules.passes import Pass, is_final, passes
@@ -31,8 +31,12 @@ class Staged:
 
 @dataclass(frozen=True)
 class Staging:
+    """`totals` are sums along the sweep that are added up in the layout of a result. `trip` is without them."""
+
+    trip: Pass
     operands: tuple[Staged, ...]
     results: tuple[Staged, ...]
+    totals: tuple[Staged, ...]
 
 
 @lru_cache(maxsize=256)
@@ -45,9 +49,9 @@ def with_group_sums(launch: Launch) -> Launch:
     return replace(launch, stores=tuple(stores))
 
 
-def summand(store: Store) -> Node:
-    """What such a store adds up."""
-    return store.value.args[0].args[0]
+def summand(total: Node) -> Node:
+    """What a sum adds up, as the value of such a store does."""
+    return total.args[0].args[0]
 
 
 @lru_cache(maxsize=256)
@@ -86,10 +90,13 @@ def staging(launch: Launch, trip: Pass) -> Staging:
     def is_result(node: Node) -> bool:
         return isinstance(node, State) or (below[node] is None and launch.sweep not in node.axes)
 
-    results: dict[Node, Array] = {}
-    for store in trip.stores:
-        for node in filter(is_result, walk([store.value], is_result)):
-            results.setdefault(node, store.array)
+    totals = _totals(launch, trip)
+    carried, finished = (tuple(fold for fold in some if fold not in totals) for some in (trip.carried, trip.finished))
+    trip, results = replace(trip, carried=carried, finished=finished), dict[Node, Array]()
+    leaving = [(s.value, s.array) for s in trip.stores] + [(fold.elements[0], totals[fold]) for fold in totals]
+    for value, outlet in leaving:
+        for node in filter(is_result, walk([value], is_result)):
+            results.setdefault(node, outlet)
     core = [*trip.replayed, *trip.carried, *(node.args[0] for node in results if launch.sweep in node.axes)]
     computed = list(walk(core, lambda node: launch.sweep not in node.axes or source(node) is not None))
 
@@ -98,9 +105,19 @@ def staging(launch: Launch, trip: Pass) -> Staging:
         return across and is_sum(node.args[0]) and node not in computed
 
     return Staging(
+        trip,
         tuple(Staged(node, array) for node in computed if (array := source(node))),
         tuple(Staged(node, array, is_summed(node)) for node, array in results.items()),
+        tuple(Staged(State(fold, 0, "final"), array) for fold, array in totals.items()),
     )
+
+
+def _totals(launch: Launch, trip: Pass) -> dict[Fold, Array]:
+    """The threads across the inner axes would each need the whole of every term, and add it."""
+    plain = (s.array for s in trip.stores if launch.inner and dict(launch.inner).keys().isdisjoint(s.array.axes))
+    outlets = {frozenset(array.axes): array for array in plain if not launch.sums(array)}
+    sums = (f for f in trip.finished if is_sum(f) and f not in launch.scans)
+    return {fold: outlets[fold.elements[0].axes] for fold in sums if fold.elements[0].axes in outlets}
 
 
 def tile_extents(launch: Launch, tiling: Tiling) -> dict[str, int]:

@@ -112,7 +112,7 @@ def _profile(launch: Launch, trip: Pass | None, staged: bool) -> _Profile:
     if trip and staged:
         plan = staging(launch, trip)
         operands = {found.node for found in plan.operands}
-        roots = [*trip.replayed, *trip.carried, *(found.node for found in plan.results)]
+        roots = [*trip.replayed, *plan.trip.carried, *(found.node for found in plan.results)]
         core = set(nodes_of(roots, launch, operands)) - operands
     picks = [node.elements[0] for node in nodes if isinstance(node, Fold) and picked_by(node)]
     skipped = {node for pick in picks for node in (pick, pick.args[0])}  # One selection takes the place of the sum.
@@ -121,7 +121,7 @@ def _profile(launch: Launch, trip: Pass | None, staged: bool) -> _Profile:
     return _Profile(
         _tally((node for node in along if node in core), launch),
         _tally((node for node in along if node not in core), launch),
-        tuple(node for node in along if isinstance(node, Fold)),
+        tuple(node for node in along if isinstance(node, Fold) and node in core),
         tuple(dict.fromkeys(node.array for node in along if isinstance(node, Input))),
         tuple(dict.fromkeys(arg for arg in hoisted if arg.axes and launch.sweep not in arg.axes)),
     )

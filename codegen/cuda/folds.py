@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 
-from scanfold.codegen.builder import Value
+from scanfold.codegen.builder import Value, Variable
 from scanfold.codegen.cuda.teams import Team, select_state
 from scanfold.codegen.cuda.tiles import Slots, Tile
 from scanfold.codegen.expressions import State as Fields
@@ -49,6 +49,10 @@ class Running:
     def first_carry(self) -> Fields:
         raise NotImplementedError
 
+    def variables(self) -> dict[int, Variable]:
+        """To hold the carry from tile to tile."""
+        return {slot: self.slots.block.builder.variable(value, "carry") for slot, value in self.first_carry().items()}
+
     def enter(self, tile: Tile, carry: Fields | None) -> Progress:
         """With no carry, the tile is the only one."""
         raise NotImplementedError
@@ -69,14 +73,14 @@ class Ordered(Running):
 
     def enter(self, tile: Tile, carry: Fields | None) -> Progress:
         slots, spread = self.slots, self.team.spread
-        only, carry = carry is None, carry or self.first_carry()
+        carry = carry or self.first_carry()
         total: Fields | None = None
         if self.alone and not self.look_back:
             runs, starts = [self._in_order(range(spread.count))], [carry]
         else:
             chunks = self._in_order(range(spread.chunks))
             runs = [self._in_order(range(chunk * spread.run, (chunk + 1) * spread.run)) for chunk in chunks]
-            if only:
+            if not tile.forgetful:  # A parked tile has no registers for all its elements.
                 slots.patch(tile)
             element = cache(lambda item: slots.element(item, tile))
             starts, total = self._starts(element, runs, carry)

@@ -95,7 +95,7 @@ def _fast(grid: Grid, launch: Launch, windows: Mapping[str, Window]) -> Value:
     builder, tiling = grid.block.builder, grid.tiling
     suspect = builder.variable(builder.flag(False), "suspect")
     kept = [store for store in launch.stores if launch.sums(store) and tiling.held and grid.repeats > 1]
-    kept = [store for store in kept if summand(store).axes == store.value.args[0].axes]
+    kept = [store for store in kept if summand(store.value).axes == store.value.args[0].axes]
     sums = _GroupSums(grid, launch, kept)
     with grid.each_rows(windows) as (rows, adding):
         row = Sweep(grid, launch, tiling, rows, builder.flag(True), adding, exact=False).run(kept)
@@ -115,7 +115,7 @@ class _GroupSums:
         self.grid, self.launch, self.stores, builder = grid, launch, stores, grid.block.builder
         self.totals = {
             (term, point): builder.variable(builder.const(0, term.dtype), "group_sum")
-            for term in dict.fromkeys(map(summand, stores))
+            for term in dict.fromkeys(summand(store.value) for store in stores)
             for point in grid.tiling.layout.points(term.axes)
         }
 

@@ -1,9 +1,10 @@
 """Moves a staged pass's operands and results through shared memory (see `schedules.cuda_staging`)."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 
 from scanfold.codegen.builder import Value
+from scanfold.codegen.cuda import folds
 from scanfold.codegen.cuda.blocks import Block
 from scanfold.codegen.cuda.memory import element, set_element, words_for
 from scanfold.codegen.cuda.teams import Team
@@ -127,6 +128,33 @@ class SharedTile:
             given = lanes.take(lanes.choose(test, low, high), lambda lane: lane ^ half)
             sums[at] = self._add(lanes.choose(test, high, low), given)
         return distance, sums
+
+
+class Total:
+    """A sum along the sweep that is added up in the layout of a result. `rows` are the row in each layout."""
+
+    def __init__(self, shared: SharedTile, rows: Iterable[Tile]) -> None:
+        fold, self.shared = shared.node.args[0], shared
+        assert isinstance(fold, Fold)
+        self.row = next(row for row in rows if row.layout == shared.layout)
+        self.run = folds.Unordered(self.row, fold, Team(shared.block, shared.layout[fold.axis]), wide=False)
+        self.carry = self.run.variables()
+
+    def add(self, tile: Tile) -> None:
+        progress = self.run.enter(tile, {slot: held.get() for slot, held in self.carry.items()})
+        for item in range(self.run.team.spread.count):
+            progress.visit(item)
+        for slot, value in progress.finish().items():
+            self.carry[slot].set(value)
+
+    def finish(self, sweeping: Tile) -> None:
+        """Gives the sum to the threads that sweep."""
+        folds.finish(self.row, self.run.team, {self.run: {slot: held.value for slot, held in self.carry.items()}})
+        self.shared.fill(self.row)
+        self.shared.block.barrier()
+        self.shared.supply(sweeping)
+        for point in sweeping.layout.points(self.shared.node.axes):
+            sweeping.value(self.shared.node, point)
 
 
 def _bit(bit: int, lane: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import groupby
 
 from scanfold.codegen.builder import Value, Variable
@@ -12,7 +13,7 @@ from scanfold.codegen.cuda.grids import Grid, window_at
 from scanfold.codegen.cuda.memory import Transfer
 from scanfold.codegen.cuda.parking import Parking, Visit
 from scanfold.codegen.cuda.places import Place, Window
-from scanfold.codegen.cuda.staging import SharedTile
+from scanfold.codegen.cuda.staging import SharedTile, Total
 from scanfold.codegen.cuda.teams import Team
 from scanfold.codegen.cuda.tiles import Tile
 from scanfold.codegen.expressions import State as Fields
@@ -93,7 +94,7 @@ class Sweep:
 
     def _compute_stores(self, trip: Pass, tile: Tile, item: int) -> None:
         for store in trip.stores:
-            self._compute(tile, summand(store) if self.launch.sums(store) else store.value, item)
+            self._compute(tile, summand(store.value) if self.launch.sums(store) else store.value, item)
 
     def _compute(self, tile: Tile, node: Node, item: int) -> None:
         for point in tile.layout.points(node.axes - {self.sweep}):
@@ -112,14 +113,13 @@ class Sweep:
             self.block.barrier()  # The rows before may still be reading.
         for fold in trip.checkpointed:
             self.checkpoints[fold] = Checkpoints(self.grid, self.runs[fold])
-        carries = {
-            fold: {slot: self.builder.variable(value, "carry") for slot, value in self.runs[fold].first_carry().items()}
-            for fold in trip.carried
-        }
+        plan = staging(self.launch, trip) if self.tiling.rounds and not self.tiling.parked else None
+        trip = plan.trip if plan else trip
+        carries = {fold: self.runs[fold].variables() for fold in trip.carried}
         if self.tiling.parked:
             self._parked(trip, carries)
-        elif self.tiling.rounds:
-            self._staged(trip, carries, staging(self.launch, trip))
+        elif plan:
+            self._staged(plan, carries)
         else:
 
             def body(tile: Tile, number: Value) -> None:
@@ -170,10 +170,18 @@ class Sweep:
         def numbered(step: Value) -> Value:
             return count - 1 - step if trip.reverse else step
 
+        def windows_at(window: Window) -> dict[str, Window]:
+            """The rounds of a replay leave no registers for the offsets of the rows, so each tile finds them anew."""
+            windows = {**self.row.place.windows, self.sweep: window}
+            for axis in self.tiling.grid if self.tiling.rounds and trip.replayed else ():
+                origin = self.builder.call("sf_afresh", "int64", windows[axis].origin).held("origin")
+                windows[axis] = replace(windows[axis], origin=origin)
+            return windows
+
         def load_ahead(step: Value) -> None:
-            window = stretch.window(numbered(step))
+            windows = windows_at(stretch.window(numbered(step)))
             for row, transfers in ahead.items():
-                place = Place(self.block, row.layout, {**row.place.windows, self.sweep: window})
+                place = Place(self.block, row.layout, windows)
                 for transfer in transfers:
                     transfer.load(place)
 
@@ -184,7 +192,7 @@ class Sweep:
         with self.builder.loop(count, "step") as step:
             number = numbered(step).held("tile")
             window = stretch.window(number)
-            tiles = [row.inside({self.sweep: window}) for row in work]
+            tiles = [row.inside(windows_at(window)) for row in work]
             for row, tile in zip(work, tiles, strict=True):
                 tile.transfers |= {transfer.array: transfer.copy() for transfer in ahead.get(row, ())}
                 tile.load(arrays[row])
@@ -221,8 +229,8 @@ class Sweep:
             place = Place(self.block, layout_of(array), windows)
             Transfer(self.block, place.layout, array).prefetch(place)
 
-    def _staged(self, trip: Pass, carries: Mapping[Fold, Mapping[int, Variable]], plan: Staging) -> None:
-        block, in_use = self.block, self.block.shared_in_use
+    def _staged(self, plan: Staging, carries: Mapping[Fold, Mapping[int, Variable]]) -> None:
+        trip, block, in_use = plan.trip, self.block, self.block.shared_in_use
         operands, results = (
             [SharedTile(block, staged, self.launch, self.tiling) for staged in side]
             for side in (plan.operands, plan.results)
@@ -231,17 +239,20 @@ class Sweep:
         roots: dict[Layout, list[Node]] = {}
         for layout, node in (*((s.layout, s.node) for s in operands), *((at, s.value) for s, at in outlets.items())):
             roots.setdefault(layout, []).append(node)
+        for staged in plan.totals:
+            roots[coalesced(staged.array, self.launch, self.tiling)].append(summand(staged.node))
         cuts = [shared.node for shared in results]
         rows = {Tile(block, self.launch, layout, self.row.place.windows): nodes for layout, nodes in roots.items()}
         for row, nodes in rows.items():
             row.hoist(nodes, cuts)
         self.row.hoist([*trip.replayed, *trip.carried, *cuts], {shared.node for shared in operands})
+        totals = [Total(SharedTile(block, total, self.launch, self.tiling), rows) for total in plan.totals]
 
         def fill_results(shift: Value, tile: Tile, item: int) -> None:
             for shared in results:
                 batch = shared.batch(tile)
                 if trip.replayed and shared.staged.summed:  # Its terms free the registers of the replayed states.
-                    self._compute(tile, shared.node.args[0].args[0], item)
+                    self._compute(tile, summand(shared.node), item)
                 if item % batch == (0 if trip.reverse else batch - 1):
                     shared.fill(tile, shift, range(item - item % batch, item - item % batch + batch))
 
@@ -273,5 +284,9 @@ class Sweep:
                 for shared in (*results, *(shared for shared in operands if shared.is_private(layout))):
                     shared.supply(tiles[layout])
                 self.write(tiles[layout], (store for store in trip.stores if outlets[store] == layout))
+            for total in totals:
+                total.add(tiles[total.shared.layout])
+        for total in totals:
+            total.finish(self.row)
         block.barrier()
         block.shared_in_use = in_use

@@ -25,13 +25,14 @@ def softmax(x):
     return sf.exp(x - m) / d
 
 
-@sf.kernel("d t, d n, n t, d t -> d t, n t, d n")
+@sf.kernel("d t, d n, n t, d t -> d t, n t, d n, d")
 def both_ways(a, rates, shared, g):
     """Shaped like a selective scan's backward: a replayed scan, and sums over states, over rows and over time."""
     gate = sf.exp(a * rates)
     h = affine.scan((gate, a * shared), over="t")[1]
     back = affine.scan((gate, g), over="t", reverse=True)[1]
-    return sf.sum(h * back, over="n"), sf.sum(h * back * g, over="d"), sf.sum(back * a, over="t")
+    step = sf.sum(h * back, over="n")
+    return step, sf.sum(h * back * g, over="d"), sf.sum(back * a, over="t"), sf.sum(step * a + 1, over="t")
 
 
 def gates(*shape):
@@ -132,7 +133,8 @@ def test_replays_and_sums_over_rows(schedule):
     gate = np.exp(a[:, None].astype(float) * rates[..., None])
     h = affine_loop(gate, a[:, None] * shared)[0]
     back = affine_loop(gate, np.broadcast_to(g[:, None], gate.shape), reverse=True)[0]
-    expected = (h * back).sum(1), (h * back * g[:, None]).sum(0), (back * a[:, None]).sum(2)
+    step = (h * back).sum(1)
+    expected = step, (h * back * g[:, None]).sum(0), (back * a[:, None]).sum(2), (step * a + 1).sum(1)
     compiled = both_ways.compile(a, rates, shared, g, target="sm_90", schedule=schedule)
     for results in simulate_sanitized(compiled, a, rates, shared, g):
         assert_close(results, expected)
