@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from scanfold.dsl.ir import Const, Map, Node, State, is_map, walk
+from scanfold.dsl.ir import Const, Map, Node, State, is_map
 
 
 @dataclass(slots=True)
@@ -38,8 +38,14 @@ def is_rough_log(node: Node) -> bool:
     """Whether it is the log of a running sum of exps. The hardware's log is then as close as its argument."""
     if not (is_map(node, "log") and node.dtype == "float32" and isinstance(state := node.args[0], State)):
         return False
-    varying = (element for element in state.fold.elements if not isinstance(element, Const))
-    return state.view != "final" and all(any(is_map(n, "exp") for n in walk([element])) for element in varying)
+    adds = state.view != "final" and is_map(state.fold.merge.results[state.field], "add")
+    return adds and all(map(_is_exp, state.fold.elements))
+
+
+def _is_exp(node: Node) -> bool:
+    """Or a choice between one and a constant."""
+    choices = [arg for arg in node.args[1:] if not isinstance(arg, Const)] if is_map(node, "where") else [node]
+    return bool(choices) and all(is_map(choice, "exp", "flushed_exp2") for choice in choices)
 
 
 def instructions(node: Node, wide: bool = False) -> Work:

@@ -49,9 +49,9 @@ def with_group_sums(launch: Launch) -> Launch:
     return replace(launch, stores=tuple(stores))
 
 
-def summand(total: Node) -> Node:
-    """What a sum adds up, as the value of such a store does."""
-    return total.args[0].args[0]
+def summand(final: Node) -> Node:
+    """What the final state of a sum adds up."""
+    return final.args[0].args[0]
 
 
 @lru_cache(maxsize=256)
@@ -113,10 +113,13 @@ def staging(launch: Launch, trip: Pass) -> Staging:
 
 
 def _totals(launch: Launch, trip: Pass) -> dict[Fold, Array]:
-    """The threads across the inner axes would each need the whole of every term, and add it."""
+    """The sums to add up in the layout of a result, each with that result.
+
+    The threads across the inner axes would each need every term in full. In float64 another order could overflow.
+    """
     plain = (s.array for s in trip.stores if launch.inner and dict(launch.inner).keys().isdisjoint(s.array.axes))
     outlets = {frozenset(array.axes): array for array in plain if not launch.sums(array)}
-    sums = (f for f in trip.finished if is_sum(f) and f not in launch.scans)
+    sums = (f for f in trip.finished if is_sum(f) and f not in launch.scans and f.elements[0].dtype != "float64")
     return {fold: outlets[fold.elements[0].axes] for fold in sums if fold.elements[0].axes in outlets}
 
 

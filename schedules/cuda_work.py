@@ -197,6 +197,12 @@ class Trip:
             self.each_round += Work(1, moves=max(1, width / 2)) * (count / width)
             self.each_tile += Work(0.5, moves=1) * (place.size * place.copies / tiling.threads)
             self.registers += min(count, width * layout.count(found.node.axes - {launch.sweep, fastest}))
+        for found in plan.totals:
+            own, size = coalesced(found.array, launch, tiling), shelf(found, launch, tiling).size
+            exchanged = own.count(found.node.axes) * tiling.threads // own[launch.sweep].lanes
+            self.shared_bytes += size * dtypes.itemsize(found.node.dtype) + 8 * exchanged * (
+                own[launch.sweep].warps > 1
+            )
         for axes, work in profile.around.items():
             self.each_tile += work * (layout.extent(axes) * tiling.rounds / tiling.threads)
         self.waits += _BARRIER_WAIT / tiling.rounds

@@ -1,8 +1,8 @@
 """Emits scans along a long row, where each lane first scans a chunk of consecutive positions by itself.
 
-Only the totals of the chunks then cross the lanes. A strip of the row goes through three short loops, since one long
-chain of dependent instructions would leave the processor waiting. Each loop gives memory some work: the first asks
-for the lines of results, the second for inputs, and the third writes.
+Only the totals of the chunks then cross the lanes. A strip of the row goes through short loops, two for each scan and
+one to write, since one long chain of dependent instructions would leave the processor waiting. To keep memory busy
+meanwhile, the first loop asks for the lines of results, and the second for inputs.
 """
 
 from __future__ import annotations
@@ -40,11 +40,12 @@ class Chunked(Line):
         nests, backward, most = self.nests, bool(self.stage.reverse), CHUNKED_STRIP // self.width
         early = (partial(work, job) for job in self.scans.values() for work in (self._scan_chunks, self._link))
         works: list[Callable[[Point], None]] = [*early, step]
+        inputs = nests.tiling.launch.reads
 
         def visit(strip: Value, loop: int, number: Value) -> None:
             self._place = (number * self.width).held()
             point = self._vector_at(strip * CHUNKED_STRIP + self._place)
-            self._ask_for([ask for ask in self.prefetches if loop == (ask.array in nests.tiling.launch.reads)], point)
+            self._ask_for([ask for ask in self.prefetches if loop == (1 if ask.array in inputs else 0)], point)
             works[loop](point)
 
         def walk(strip: Value) -> None:

@@ -67,22 +67,23 @@ class CudaArithmetic(Arithmetic):
 def with_quick_functions(launch: Launch) -> Launch:
     """Chooses quicker float32 forms for what is computed at each position of the sweep.
 
-    A quotient is within 2 ulp, unless something jumps with it, as `floor` does. An exponential for each inner
-    position is where special functions are the limit: it takes one instruction, and gives 0 below 1.2e-38.
+    A quotient is within 2 ulp, and the log of a sum of exps is the hardware's, unless something jumps with them, as
+    `floor` does. An exponential for each inner position is where special functions are the limit: it takes one
+    instruction, and gives 0 below 1.2e-38.
     """
     values = [store.value for store in launch.stores]
     jumps = (node for node in walk(values) if isinstance(node, Map) and _jumps(node))
-    exact = {node for node in walk(jumps) if is_map(node, "div")}
+    exact = {node.primitive for node in walk(jumps) if isinstance(node, Map)}
     inner = {axis for axis, _ in launch.inner}
 
     def rule(node: Node) -> Node:
         if node.dtype != "float32" or launch.sweep not in node.axes:
             return node
-        if is_map(node, "div") and not exact:
+        if is_map(node, "div") and "div" not in exact:
             return apply("quotient", *node.args)
         if is_map(node, "exp") and node.axes & inner:
             return apply("flushed_exp2", _in_base_two(node.args[0], launch.sweep))
-        return apply("rough_log", *node.args) if is_rough_log(node) else node
+        return apply("rough_log", *node.args) if is_rough_log(node) and "log" not in exact else node
 
     return launch.with_roots(rewrite(launch.roots, rule))
 

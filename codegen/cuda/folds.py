@@ -72,7 +72,7 @@ class Ordered(Running):
         return items[::-1] if self.fold.reverse else items
 
     def enter(self, tile: Tile, carry: Fields | None) -> Progress:
-        slots, spread = self.slots, self.team.spread
+        slots, spread, parked = self.slots, self.team.spread, bool(tile.forgetful)
         carry = carry or self.first_carry()
         total: Fields | None = None
         if self.alone and not self.look_back:
@@ -80,7 +80,7 @@ class Ordered(Running):
         else:
             chunks = self._in_order(range(spread.chunks))
             runs = [self._in_order(range(chunk * spread.run, (chunk + 1) * spread.run)) for chunk in chunks]
-            if not tile.forgetful:  # A parked tile has no registers for all its elements.
+            if not parked:  # That has no registers for all its elements.
                 slots.patch(tile)
             element = cache(lambda item: slots.element(item, tile))
             starts, total = self._starts(element, runs, carry)
@@ -90,7 +90,7 @@ class Ordered(Running):
             element.cache_clear()
             histories[:] = [[start] for start in starts]
 
-        if tile.forgetful and total is not None:
+        if parked and total is not None:
             tile.forgetful.append(forget)
             tile.forget()
 
@@ -170,6 +170,13 @@ class Unordered(Running):
             return reduce(slots.merge, totals.values())
 
         return Progress(visit if carry else lambda item: slots.of(self.fold.elements, item, tile), finish)
+
+
+class WideSum(Unordered):
+    """Adds float32 terms in float64 throughout, so that their order needs no check."""
+
+    def working(self, state: Fields) -> Fields:
+        return self.slots.widened(state)
 
 
 class Led(Unordered):

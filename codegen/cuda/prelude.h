@@ -132,8 +132,9 @@ template <class T> SF_INLINE void sf_prefetch(const T* data, long long offset, b
   if (wanted) asm volatile("prefetch.global.L2 [%0];" : : "l"(data + offset));
 }
 
-// Changes nothing, but hides where a number comes from. Without it ptxas fuses an integer clamp with a test of its
-// result, which CUDA 13.0 gets wrong for sm_90: `max(min(x, 8), 0) == 8` comes out as `x <= 8`.
+// Changes nothing, but hides where a number comes from, so that tests of it are not kept in registers for later. And
+// without it ptxas fuses an integer clamp with a test of its result, which CUDA 13.0 gets wrong for sm_90:
+// `max(min(x, 8), 0) == 8` comes out as `x <= 8`.
 SF_INLINE int sf_unfused(int x) {
   asm("lop3.b32 %0, %0, 0, 0, 0xF0;" : "+r"(x));
   return x;

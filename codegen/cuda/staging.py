@@ -137,7 +137,7 @@ class Total:
         fold, self.shared = shared.node.args[0], shared
         assert isinstance(fold, Fold)
         self.row = next(row for row in rows if row.layout == shared.layout)
-        self.run = folds.Unordered(self.row, fold, Team(shared.block, shared.layout[fold.axis]), wide=False)
+        self.run = folds.WideSum(self.row, fold, Team(shared.block, shared.layout[fold.axis]), wide=True)
         self.carry = self.run.variables()
 
     def add(self, tile: Tile) -> None:

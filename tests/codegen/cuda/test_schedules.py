@@ -10,6 +10,7 @@ from support.loops import affine_loop
 from support.operators import affine, earliest_maximum, online, queue, weighted
 
 import scanfold as sf
+from scanfold.ops.cumulative import add, multiply
 from scanfold.schedules.cuda import CudaSchedule
 
 
@@ -251,3 +252,43 @@ def test_integer_constants_wrap():
     x = np.arange(-20, 20, dtype=np.int32)
     kernel = sf.kernel("n -> n")(lambda x: sf.gcd(x, 12))
     np.testing.assert_array_equal(kernel.compile(x, target="sm_90").simulate(x), np.gcd(x, 12))
+
+
+@sf.kernel("d t, d n, d t -> d t, d, d")
+def with_totals(a, rates, g):
+    y = sf.sum(affine.scan((sf.exp(a * rates), a), over="t")[1], over="n")
+    return y, sf.sum(g, over="t"), sf.sum(y * a, over="t")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_staged_sum_does_not_overflow_where_the_loop_does_not(dtype):
+    a, rates = np.abs(normal(5, 2048)).astype(dtype), -np.abs(normal(5, 8)).astype(dtype)
+    g = np.tile(np.where(np.arange(2048) // 4 % 2, -1, 1) * (np.finfo(dtype).max / 8), (5, 1)).astype(dtype)
+    compiled = with_totals.compile(a, rates, g, target="sm_90", schedule=CudaSchedule(64, 1, 4, inner=2, staged=4))
+    assert compiled.simulate(a, rates, g)[1].tolist() == [0] * 5
+
+
+def test_staged_sums_count_against_shared_memory():
+    a, rates = sf.like((2048, 40)), sf.like((2048, 2))
+    with pytest.raises(sf.ArgumentError, match="shared memory"):
+        with_totals.compile(a, rates, a, target="sm_80", schedule=CudaSchedule(1024, 1, 4, staged=4))
+
+
+def log_sums(x):
+    m, d = online.scan((x, 1), over="n")
+    return m + sf.log(d)
+
+
+@pytest.mark.parametrize(
+    ("function", "rough"),
+    [
+        (log_sums, True),
+        (lambda x: sf.log(add.scan(sf.exp(x), over="n")), True),
+        (lambda x: sf.log(add.scan(x, over="n")), False),
+        (lambda x: sf.log(multiply.scan(sf.exp(x), over="n")), False),
+        (lambda x: log_sums(x) // 0.25, False),
+    ],
+)
+def test_only_a_sum_of_exps_gets_the_hardware_log(function, rough):
+    source = sf.kernel("r n -> r n")(function).compile(sf.like((64, 4096)), target="sm_90").source
+    assert ("= sf_rough_log(" in source) == rough
