@@ -21,6 +21,7 @@ from scanfold.schedules.launches import workspace_array
 from scanfold.schedules.plan import is_sum
 from scanfold.schedules.rewrites import floor_of_leader
 
+_LONGEST_ONTO_A_TOTAL = 32  # Each addition to a large sum rounds, so a longer run is summed apart from it.
 LookBack = Callable[[Slots, Fields], Fields]  # Given a tile's total, the state of the tiles before it.
 
 
@@ -62,7 +63,7 @@ class Ordered(Running):
     def __init__(self, row: Tile, fold: Fold, team: Team, wide: bool, look_back: LookBack | None = None) -> None:
         super().__init__(row, fold, team, wide)
         self.scanned, self.look_back = fold in row.launch.scans, look_back
-        self.carried = fold.merge.closure(self.used, ("left",))
+        self.carried, self._adds = fold.merge.closure(self.used, ("left",)), algebra.is_plain(fold.merge, "add")
 
     def first_carry(self) -> Fields:
         initial = self.slots.only(self.slots.of(self.fold.initial), self.carried)
@@ -84,6 +85,9 @@ class Ordered(Running):
                 slots.patch(tile)
             element = cache(lambda item: slots.element(item, tile))
             starts, total = self._starts(element, runs, carry)
+        offset = None
+        if total is not None and len(runs) == 1 and spread.run > _LONGEST_ONTO_A_TOTAL and self._adds:
+            offset, starts = starts[0], [slots.identity()]
         histories = [[start] for start in starts]
 
         def forget() -> None:
@@ -105,7 +109,8 @@ class Ordered(Running):
             run, history = next(pair for pair in zip(runs, histories, strict=False) if item in pair[0])
             while len(history) <= run.index(item) + after:
                 history.append(step(history[-1], run[len(history) - 1]))
-            return history[run.index(item) + after]
+            found = history[run.index(item) + after]
+            return slots.merge(offset, found) if offset else found
 
         def view(field: int, after: bool, point: Point) -> Value:
             slot = slots.slot(field, point)
