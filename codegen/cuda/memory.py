@@ -183,15 +183,20 @@ class Transfer:
             elif at % 2:
                 self.cells[at // 2] = call(f"sf_pack_{dtype}", "uint32", cells[at - 1], cells[at])
 
-    def store(self, place: Place, wanted: Value, written: Collection[Part]) -> None:
-        """With vectors, every part must be `written`."""
+    def store(self, place: Place, wanted: Value, written: Collection[Part], spot: Spot | None = None) -> None:
+        """From the registers, or the `spot` of each run. With vectors, every part must be `written`."""
 
         def store_element(point: Point, pointer: Value, offset: Value, exists: Value) -> None:
+            if spot:
+                self.take(point, spot)
             for at, part in enumerate(self.parts):
                 if part in written:
                     self.block.store(pointer, offset + at, self.cells[self._cell(point, part)], exists)
 
         if self.vectors:
+            if spot:
+                for run in self.runs:
+                    self.take(run, spot)
             self._move_vectors("store", place, wanted)
         else:
             self._move_elements(store_element, place, wanted)

@@ -59,10 +59,8 @@ class Parking:
             array = stores[0].array
             for place in self._places(array, windows):
                 transfer, spot = outlet(self.block, place.layout, stores), self.spot(array, place)
-                for run in transfer.runs:
-                    transfer.take(run, spot)
                 wanted = writes[array] & self.block.is_first_of(~place.layout.bits(array.axes))
-                transfer.store(place, wanted.held("writes"), [store.part for store in stores])
+                transfer.store(place, wanted.held("writes"), [store.part for store in stores], spot)
 
 
 class Visit:

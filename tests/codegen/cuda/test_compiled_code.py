@@ -38,3 +38,8 @@ def test_no_architecture_spills(arch):
     x = sf.like((4096, 1024), "float32")
     for compiled in (sf.ops.softmax.compile(x, target=arch), sf.ops.linear_recurrence.compile(x, x, target=arch)):
         assert [used.spill_bytes for used in resources(compiled)] == [0]
+
+
+def test_a_parked_tile_moves_single_elements_without_spills():
+    compiled = sf.ops.cumsum.compile(sf.like((1, 1 << 26), "bfloat16"), target="sm_90")
+    assert not any(used.spill_bytes for used in resources(compiled))
