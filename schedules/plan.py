@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from scanfold.dsl.ir import Fold, Input, Node, Program, State, Store, plain_merge, rewrite, substitute, total, walk
-from scanfold.schedules.algebra import with_wide_nests
+from scanfold.schedules.algebra import is_plain, with_wide_nests
 from scanfold.schedules.launches import Launch, Sizes, Split, volume, workspace_array
 
 INNER_LIMIT = 512  # The longest axis that may stay on chip.
@@ -46,8 +46,7 @@ def plan(program: Program, sizes: Sizes) -> tuple[Launch, ...]:
 def is_sum(node: Node) -> bool:
     if not isinstance(node, Fold):
         return False
-    plain = plain_merge("add", node.merge.identity[0].dtype)
-    return node.merge.results == plain.results and node.initial == plain.identity
+    return is_plain(node.merge, "add") and node.initial == plain_merge("add", node.merge.identity[0].dtype).identity
 
 
 def _above(roots: Iterable[Node], marked: Callable[[Node], bool]) -> set[Node]:

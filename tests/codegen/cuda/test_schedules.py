@@ -12,6 +12,7 @@ from support.operators import affine, earliest_maximum, online, queue, weighted
 import scanfold as sf
 from scanfold.ops.cumulative import add, multiply
 from scanfold.schedules.cuda import CudaSchedule
+from scanfold.schedules.cuda_staging import staging, trips
 
 
 @sf.kernel("... t, ... t -> ... t, ...", axis="t")
@@ -292,3 +293,19 @@ def log_sums(x):
 def test_only_a_sum_of_exps_gets_the_hardware_log(function, rough):
     source = sf.kernel("r n -> r n")(function).compile(sf.like((64, 4096)), target="sm_90").source
     assert ("= sf_rough_log(" in source) == rough
+
+
+def test_a_sum_is_staged_however_it_is_spelled():
+    swapped = sf.operator(identity=0)(lambda left, right: right + left)
+
+    @sf.kernel("d t, d n -> d t, d")
+    def kernel(a, rates):
+        y = swapped.reduce(affine.scan((sf.exp(a * rates), a), over="t")[1], over="n")
+        return y, swapped.reduce(y * a, over="t")
+
+    a, rates = np.abs(normal(5, 37)), -np.abs(normal(5, 8))
+    compiled = kernel.compile(a, rates, target="sm_90", schedule=CudaSchedule(64, 1, 4, inner=2, staged=4))
+    launch = compiled.solution.steps[0].launch
+    plan = staging(launch, trips(launch)[0])
+    assert plan.totals and all(result.summed for result in plan.results)
+    assert_close(compiled.simulate(a, rates), kernel.reference(a, rates))
