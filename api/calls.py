@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
+from sys import modules
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -58,13 +58,13 @@ class Caller:
         callers[self.token] = self
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        if (torch := sys.modules.get("torch")) is not None and torch.compiler.is_dynamo_compiling():
+        if (compiler := modules.get("torch.compiler")) is not None and compiler.is_dynamo_compiling():
             from scanfold.compiling import call_in_graph
 
             return call_in_graph(self, args, kwargs, out)
         if (result := self._dispatch.last(args, kwargs, out, _is_watched)) is not MISS:
             return result
-        if torch is not None:
+        if compiler is not None:
             import scanfold.tensors
 
             if not scanfold.tensors.is_plain((*args, *kwargs.values(), *listed(out))):

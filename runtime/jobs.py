@@ -6,6 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row, Table
 from scanfold.runtime import pages
@@ -50,9 +51,9 @@ class Job:
 
 
 @cache
-def _run(release_gil: bool) -> Any:
+def entry(name: str, release_gil: bool) -> Any:
     """A short call keeps the lock, which costs less than taking it again."""
-    function = native().get_function("run")
+    function = native().get_function(name)
     function.release_gil = release_gil
     return function
 
@@ -74,22 +75,33 @@ def chain_job(links: Sequence[Job], parts: int, backward: bool) -> Job:
     return Job(_routine("chain"), links[0].units, seconds, scratch, parameters)
 
 
+@dataclass(frozen=True)
+class Steps:
+    """What the native `run` needs for a call. `shared` is whether any job is worth two threads.
+
+    Where it `borrows`, the workspace is large, and its caller brings it.
+    """
+
+    table: NDArray[np.int64]
+    shared: bool
+    releases_gil: bool
+    borrows: bool
+
+
 def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:
-    """Runs the jobs in turn, given the address of each array."""
+    """Runs the jobs in turn, given the address of each array. It has `steps`, which must live as long as it does."""
     borrows, shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
     head = {Table.POOL: pool.address, Table.COUNT: len(jobs), Table.WORKSPACE_BYTES: 0 if borrows else workspace_bytes}
     table = np.array([*map(head.__getitem__, sorted(head)), *(word for job in jobs for word in job.words)], np.int64)
-    run = partial(_run(sum(job.seconds for job in jobs) >= THREAD_SECONDS), numpy_address(table))
-    direct = partial(run, 0)
-    direct.table = table  # type: ignore[attr-defined]  # The table must live as long as the call.
+    steps = Steps(table, shared, sum(job.seconds for job in jobs) >= THREAD_SECONDS, borrows)
+    run = partial(entry("run", steps.releases_gil), numpy_address(table))
 
     def call(*addresses: int | float) -> None:
         if shared and not pool.running:
             pool.start()
-        if borrows:
-            workspace = pages.borrow(workspace_bytes)
-            run(numpy_address(workspace), *addresses)
-        else:
-            direct(*addresses)
+        workspace = pages.borrow(workspace_bytes) if borrows else None
+        run(0 if workspace is None else numpy_address(workspace), *addresses)
 
-    return call if shared or borrows else direct
+    chosen: Callable[..., None] = call if shared or borrows else partial(run, 0)
+    vars(chosen)["steps"] = steps
+    return chosen

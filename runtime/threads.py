@@ -24,7 +24,7 @@ MAX_THREADS = 1024
 
 @cache
 def native() -> Any:
-    """The module with `run`, `serve` and `copy`."""
+    """The module with `run`, `enter`, `serve` and the routines `copy` and `chain`."""
 
     def build() -> bytes:
         from scanfold.codegen.cpu import pool

@@ -2,12 +2,18 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Literal
+from typing import Any, Literal
 
 # A run-time value that a routine reads: ("size", axis), ("stride", array, axis), ("offset", array) or ("eighths",),
 # which is how much of the results to stream.
 Parameter = tuple[Literal["size", "stride", "offset", "eighths"], str, str]
 COPY_UNIT = 4096  # The bytes in a unit of the pool's own routine `copy`.
+MOST_SLOTS = 64  # A program with more arrays has no gate.
+
+
+def array_place(number: Any) -> Any:
+    """Which word of `run`'s arguments holds an array: -1 is the workspace, and -2 the table. A tag precedes each."""
+    return 2 * (number + 2) + 1
 
 
 class Table(IntEnum):
@@ -71,6 +77,65 @@ class Pool(IntEnum):
     IDLE = 48  # How many sleep on POSTED.
     WAITING = 49  # How many sleep on FINISHED.
     SHARES = 56
+
+
+class Gate(IntEnum):
+    """The first words of what describes a call to a gate. Its slots follow, and then its pairs."""
+
+    STEPS = 0  # The address of a `Table`.
+    THREADS = 1  # 1 if the pool must have been started.
+    RELEASES = 2  # Whether other Python threads go on meanwhile.
+    READER = 3
+    SLOTS = 4
+    PAIRS = 5
+    FIRST_PAIR = 6
+    FIRST_SLOT = 7
+
+
+class Holder(IntEnum):
+    FLOAT = 0
+    INT = 1
+    NUMPY = 2
+    TENSOR = 3
+
+
+class Slot(IntEnum):
+    """What a gate expects of one of the program's arrays. The size and the stride of each axis follow."""
+
+    HOLDER = 0
+    FRESH = 1  # Whether its item allocates it.
+    WRITTEN = 2
+    TYPE = 3
+    DTYPE = 4
+    MISALIGNED = 5  # The bits that an array's address must not have.
+    KEYS = 6  # A tensor's dispatch keys.
+    REQUIRES_GRAD = 7
+    RANK = 8
+    AXES = 9
+
+
+class Pair(IntEnum):
+    """Two slots, which overlap if the second's address less the first's is between the bounds."""
+
+    FIRST = 0
+    SECOND = 1
+    LOW = 2
+    HIGH = 3
+
+
+class Reader(IntEnum):
+    """The addresses of torch's functions of a tensor, and two offsets."""
+
+    DATA_PTR = 0
+    DTYPE = 1
+    DIM = 2
+    SIZES = 3
+    STRIDES = 4
+    REQUIRES_GRAD = 5
+    VERSION_COUNTER = 6
+    BUMP_VERSION = 7
+    HANDLE = 8  # From a Python tensor to its pointer to a `TensorImpl`.
+    KEYS = 9  # From that to its dispatch keys.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from scanfold.codegen.lanes import LaneFunction, doublings
 from scanfold.dsl import dtypes
 from scanfold.schedules.targets import Target
 
-# TVM can express neither a store that bypasses the cache, nor a fence, nor an atomic access.
+# TVM can express neither a store that bypasses the cache, nor a fence, an atomic access or a call by address.
 _IMPORTED = """
 define linkonce_odr i64 @atomic_load(i64 %address) alwaysinline {
   %pointer = inttoptr i64 %address to ptr
@@ -50,9 +50,15 @@ define linkonce_odr void @keep_order() alwaysinline {
   fence syncscope("singlethread") seq_cst
   ret void
 }
+define linkonce_odr i64 @call_at(i64 %address, i64 %first, i64 %second) alwaysinline {
+  %function = inttoptr i64 %address to ptr
+  %result = call i64 %function(i64 %first, i64 %second)
+  ret i64 %result
+}
 !0 = !{i32 1}
 """
 STREAM_BYTES = 16  # The size and the alignment of one such store.
+_FFI_BOOL = 2  # Its tag.
 _PACKED = {"float32": "ps", "float64": "pd"}
 
 
@@ -80,6 +86,13 @@ class Machine(Builder):
 
     def pointer(self, address: Value, dtype: str = "uint8") -> Value:
         return Value(self, tirx.reinterpret(PointerType(PrimType(dtype)), address.to("uint64").expr), "int64")
+
+    def give(self, flag: Value) -> None:
+        """What the function returns to Python, in place of None."""
+        place = Value(self, tirx.reinterpret("uint64", self._parameters[-1]), "uint64").to("int64")
+        result = self.memory(place, "int64", "result")
+        result.store(0, self.const(_FFI_BOOL, "int64"))
+        result.store(1, flag.to("int64"))
 
     def fail(self, kind: str, message: str) -> None:
         """Leaves the function, and raises the Python exception `kind` in its caller."""

@@ -10,7 +10,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from scanfold.codegen.builder import Value
-from scanfold.codegen.cpu.artifacts import COPY_UNIT, Frame, Pool, Row, Share, Table
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Frame, Pool, Row, Share, Table, array_place
+from scanfold.codegen.cpu.gate import Entry
 from scanfold.codegen.cpu.machine import Machine, Memory, assemble
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.targets import Target
@@ -23,12 +24,12 @@ _SLEEPERS = {Pool.POSTED: Pool.IDLE, Pool.FINISHED: Pool.WAITING}
 
 
 def build(target: Target) -> bytes:
-    return assemble([_run(target), _serve(target), _copy(target), _chain(target)], target)[0]
+    return assemble([_run(target), _serve(target), _copy(target), _chain(target), Entry(target).emit()], target)[0]
 
 
 def array_word(arguments: Memory, number: Value | int) -> Value:
-    """The address or value of an array, or with -1 of the workspace. Each tvm-ffi argument has a tag before it."""
-    return arguments.load(2 * (number + 2) + 1)
+    """The address or value of an array, or with -1 of the workspace."""
+    return arguments.load(array_place(number))
 
 
 class Claims:
