@@ -1,4 +1,4 @@
-"""The buffers of scans in which each lane first takes a chunk of consecutive positions by itself."""
+"""The buffers of scans that first find the total of each chunk of consecutive positions."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,14 +11,18 @@ CHUNKED_STRIP = 512
 
 @dataclass(frozen=True)
 class Chunks:
-    """For a strip: each field's states from the starts of the chunks, and those that the chunks start from."""
+    """For a strip, by field: the earlier half of each node of the trees, the chunks' totals, and the states after them.
 
-    within: dict[int, Buffer]
-    before: dict[int, Buffer]
+    Those states start a register in, so that there is room on either side for the one that the strip starts from.
+    """
+
+    halves: dict[int, Buffer]
+    totals: dict[int, Buffer]
+    ends: dict[int, Buffer]
 
 
 def chunks_of(job: Scan) -> Chunks:
     def buffers(fields: Iterable[int]) -> dict[int, Buffer]:
         return {field: Buffer(job.fold.merge.identity[field].dtype, (CHUNKS,)) for field in fields}
 
-    return Chunks(buffers(job.elements), buffers(job.carry))
+    return Chunks(buffers(job.elements), buffers(job.elements), buffers(job.carry))

@@ -79,11 +79,11 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
 
 
 def _results(tiling: Tiling, stages: Sequence[Stage]) -> Iterator[Prefetch]:
-    """The tile that is about to be written."""
+    """The tile that is about to be written, or the strip of a stage that writes in a later loop."""
     for at, writer in enumerate(stages):
         for array in dict.fromkeys(job.store.array for job in writer.jobs if isinstance(job, Write)):
             first = at if tiling.overlap and writer is tiling.overlap.late else 0
-            if (stage := _walker(tiling, stages[first : at + 1], array)) is writer:
+            if (stage := _walker(tiling, stages[first : at + 1], array)) is writer and not tiling.in_chunks(writer):
                 yield _just_ahead(tiling, writer, array)
             elif stage:
                 yield Prefetch(stage, array, tiling.launch.sweep, 0)

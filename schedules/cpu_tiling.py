@@ -88,7 +88,7 @@ class Overlap:
 
 
 def has_chunks(launch: Launch, schedule: CpuSchedule, target: Target) -> bool:
-    """Whether each lane scans `unroll` consecutive positions by itself. With masks, crossing the lanes is cheap."""
+    """Whether only the totals of `unroll` consecutive positions cross the lanes. With masks, that is cheap for all."""
     wide = schedule.lanes == launch.sweep and schedule.unroll >= LEAST_SIDE and schedule.tile >= _CHUNKED_TILE
     return wide and not launch.inner and not target.masks_are_free
 
@@ -161,7 +161,7 @@ class Tiling:
     @cached_property
     def buffers(self) -> list[Buffer]:
         partials = [fields for found in self.partials.values() for _, fields in found.buffers]
-        partials += [fields for found in self.chunks.values() for fields in (found.within, found.before)]
+        partials += [fields for found in self.chunks.values() for fields in (found.halves, found.totals, found.ends)]
         by_strip = (self.pivots.tops, self.pivots.scales) if self.pivots else ()
         by_field = (buffer for fields in partials for buffer in fields.values())
         return [*self.pipeline.buffers, *by_field, *by_strip, *self.outlets.values(), *self.subtotals.values()]

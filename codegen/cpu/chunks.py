@@ -1,127 +1,157 @@
-"""Emits scans along a long row, where each lane first scans a chunk of consecutive positions by itself.
+"""Emits scans along a long row. A tree over each vector gives the totals of its chunks, and only those are scanned.
 
-Only the totals of the chunks then cross the lanes. A strip of the row goes through short loops, two for each scan and
-one to write, since one long chain of dependent instructions would leave the processor waiting. To keep memory busy
-meanwhile, the first loop asks for the lines of results, and the second for inputs.
+A strip of the row goes through short loops, since one long chain of dependent instructions would leave the processor
+waiting: for each scan one up the trees and one over the totals, and a last down the trees, to write. To keep memory
+busy, the first loop asks for the lines of results, and the second for inputs. Asking in the last can halve the speed.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.places import Point
+from scanfold.codegen.cpu.trees import Tree, Views, picked
 from scanfold.codegen.expressions import State as Fields
-from scanfold.dsl.ir import Node, State, View
+from scanfold.dsl.ir import Fold, Node, State, View
 from scanfold.schedules import algebra
 from scanfold.schedules.cpu_chunks import CHUNKED_STRIP, CHUNKS
-from scanfold.schedules.cpu_tiling import LEAST_SIDE
+from scanfold.schedules.cpu_prefetches import Prefetch
 from scanfold.schedules.stages import Buffer, Scan, Stage
 
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
 
+_VIEWS: tuple[View, ...] = "before", "after"
+_AT_ONCE = 2  # How many registers of a vector are written together. More would not stay in registers.
+
 
 class Chunked(Line):
-    """A whole vector has a chunk for each lane of a register. Its states are at `_place` in the strip's buffers."""
+    """A whole vector has a chunk for each lane of a register. The current one is `_number` in its strip."""
 
     def __init__(self, nests: Nests, stage: Stage, point: Point) -> None:
         super().__init__(nests, stage, point)
-        self.lanes, self.order = nests.tiling.register_lanes, -1 if stage.reverse else 1
-        self.chunk, self.side = self.width // self.lanes, min(LEAST_SIDE, self.lanes)
+        self.lanes, self.backward = nests.tiling.register_lanes, bool(stage.reverse)
+        self.registers_a_vector, self.buffers = self.width // self.lanes, nests.tiling.chunks
         self.scans = {job.fold: job for job in self.running if isinstance(job, Scan)}
-        self.buffers = nests.tiling.chunks
-        self._place, self._last = self.machine.const(0, "int64"), 0 if stage.reverse else self.chunk - 1
+        self._start = self._number = self.machine.const(0, "int64")
+        self._views: dict[Fold, Views] = {}  # Of the registers that are being written.
 
     def _whole_vectors(self, vectors: Value, step: Callable[[Point], None], between: Callable[[], None] | None) -> None:
-        nests, backward, most = self.nests, bool(self.stage.reverse), CHUNKED_STRIP // self.width
-        early = (partial(work, job) for job in self.scans.values() for work in (self._scan_chunks, self._link))
-        works: list[Callable[[Point], None]] = [*early, step]
-        inputs = nests.tiling.launch.reads
-
-        def visit(strip: Value, loop: int, number: Value) -> None:
-            self._place = (number * self.width).held()
-            point = self._vector_at(strip * CHUNKED_STRIP + self._place)
-            self._ask_for([ask for ask in self.prefetches if loop == (1 if ask.array in inputs else 0)], point)
-            works[loop](point)
+        nests, most = self.nests, CHUNKED_STRIP // self.width
+        inputs = [ask for ask in self.prefetches if ask.array in nests.tiling.launch.reads]
+        results = [ask for ask in self.prefetches if ask not in inputs]
 
         def walk(strip: Value) -> None:
-            count = (vectors - strip * most).min(most).held("count")
-            for loop in range(len(works)):
-                nests.count(count, backward, partial(visit, strip, loop), None)
+            self._start, count = (strip * CHUNKED_STRIP).held("start"), (vectors - strip * most).min(most).held("count")
+            for at, job in enumerate(self.scans.values()):
+                nests.count(count, self.backward, partial(self._ascend, job, () if at else results), None)
+                self._link(job, () if at else inputs, count)
+            nests.count(count, self.backward, lambda number: step(self._enter(number, ())), None)
             if between:
                 between()
 
-        nests.count(((vectors + (most - 1)) // most).held("strips"), backward, walk, None)
+        nests.count(((vectors + (most - 1)) // most).held("strips"), self.backward, walk, None)
+
+    def _enter(self, number: Value, prefetches: Sequence[Prefetch]) -> Point:
+        self._number, point = number, self._vector_at(self._start + number * self.width)
+        self._ask_for(prefetches, point)
+        return point
 
     def _prefetch(self, point: Point, offset: int = 0) -> None:
-        if point.width < self.width:
+        if not self._views:
             super()._prefetch(point, offset)
 
-    def _scan_chunks(self, job: Scan, point: Point) -> None:
-        lane, state = point.lane or "", None
+    def _tree(self, job: Scan, count: int, lanes: int) -> Tree:
+        return Tree(self.machine, partial(self.arithmetic.merge, job.fold.merge), count, lanes, self.backward)
 
-        @cache
-        def square(node: Node, first: int) -> list[Value] | None:
-            starts = (point.at[lane] + at for at in range(first, self.width, self.chunk))
-            pieces = (self._leaf(Point({**point.at, lane: start}, lane, self.side), node) for start in starts)
-            if (head := next(pieces)) is None or head.lanes == 1:
-                return None if head is None else [head] * self.side
-            return self.machine.columns([head, *(piece for piece in pieces if piece is not None)])
+    def _part(self, point: Point, first: int, count: int = 1) -> Point:
+        """Some registers of a whole vector."""
+        lane = point.lane or ""
+        return Point({**point.at, lane: point.at[lane] + first * self.lanes}, lane, count * self.lanes)
+
+    def _ascend(self, job: Scan, prefetches: Sequence[Prefetch], number: Value) -> None:
+        point, buffers, descend = self._enter(number, prefetches), self.buffers[job.fold], cache(self._descend)
 
         def leaf(k: int, node: Node) -> Value | None:
             if isinstance(node, State) and node.fold in self.scans:
-                return self._view(self.scans[node.fold], node.view, k)[node.field]
-            columns = square(node, k & -self.side)
-            return None if columns is None else columns[k % self.side]
+                return descend(node.fold)[k][node.view][node.field]
+            return self._leaf(self._part(point, k), node)
 
-        for k in range(self.chunk)[:: self.order]:
+        def register(k: int) -> Fields:
             found = self.arithmetic.evaluate(job.elements.values(), {}, partial(leaf, k))
-            elements = dict(zip(job.elements, found, strict=True))
-            state = self.arithmetic.merge(job.fold.merge, state, elements) if state else elements
-            if job.fold in self.nests.tiling.launch.scans or k == self._last:
-                self._store(self.buffers[job.fold].within, k, state)
+            return dict(zip(job.elements, found, strict=True))
 
-    def _link(self, job: Scan, point: Point) -> None:
-        """Gains are multiplied in float64 here, so that only those of one chunk can underflow."""
-        totals = self._load(self.buffers[job.fold].within, self._last)
-        if algebra.gains(job.fold.merge, job.carry):
-            totals = {field: value.to("float64") if value.is_float else value for field, value in totals.items()}
-        views = self._scan_lanes(job, totals, Point({}, point.lane, self.lanes), shifted=True)
-        if views:
-            self._store(self.buffers[job.fold].before, 0, views["before"])
+        def keep(k: int, early: Fields) -> None:
+            if job.fold in self.nests.tiling.launch.scans:
+                self._store(buffers.halves, number * self.width + k * self.lanes, self.lanes, early)
 
-    def _view(self, job: Scan, view: View, k: int) -> Fields:
-        """At position `k` of each chunk."""
-        k, before = k - self.order * (view == "before"), self._load(self.buffers[job.fold].before, 0)
-        if k not in range(self.chunk):
-            return before
-        return self.arithmetic.merge(job.fold.merge, before, self._load(self.buffers[job.fold].within, k))
+        totals = self._tree(job, self.registers_a_vector, self.lanes).ascend(register, keep)
+        self._store(buffers.totals, number * self.lanes, self.lanes, totals)
 
-    def _scan_along(self, job: Scan, elements: Fields, point: Point) -> dict[View, Fields]:
+    def _link(self, job: Scan, prefetches: Sequence[Prefetch], vectors: Value) -> None:
+        """Scans the totals. Gains are multiplied in float64 here, so that only those of one chunk can underflow.
+
+        That is slower, and takes a tree of its own over the totals of two vectors.
+        """
+        buffers, identity = self.buffers[job.fold], self.arithmetic.identity(job.fold.merge, job.elements)
+        wide = algebra.gains(job.fold.merge, job.carry) and any(value.dtype == "float32" for value in identity.values())
+        lanes, together = (max(self.lanes // 2, 2), 2) if wide else (self.lanes, 1)
+        tree, end = self._tree(job, together * self.lanes // lanes, lanes), (vectors * self.lanes).held("end")
+        if together > 1:
+            self._store(buffers.totals, end, self.lanes, identity)
+        self._store(buffers.ends, end + self.lanes if self.backward else self.lanes - 1, 1, self._state(job))
+
+        def group(number: Value) -> None:
+            start, kept = (number * (together * self.lanes)).held("start"), dict[int, Fields]()
+            for k in range(together):
+                self._enter(number * together + k, prefetches)
+
+            def register(k: int) -> Fields:
+                totals = self._load(buffers.totals, start + k * lanes, lanes)
+                return {f: value.to("float64") if wide and value.is_float else value for f, value in totals.items()}
+
+            ends = self._scan_lanes(job, tree.ascend(register, kept.__setitem__), Point(width=lanes), shifted=True)
+            for k, views in enumerate(tree.descend(ends, kept.__getitem__) if ends else ()):
+                self._store(buffers.ends, start + (self.lanes + k * lanes), lanes, views["after"])
+
+        self.nests.count(((vectors + (together - 1)) // together).held("groups"), self.backward, group, None)
+
+    def _descend(self, fold: Fold) -> list[Views]:
+        buffers, after = self.buffers[fold], ((self._number + 1) * self.lanes).held("after")
+        places: dict[View, Value] = {"before": after + (1 if self.backward else -1), "after": after}
+        return self._tree(self.scans[fold], self.registers_a_vector, self.lanes).descend(
+            {view: self._load(buffers.ends, place, self.lanes) for view, place in places.items()},
+            lambda k: self._load(buffers.halves, self._number * self.width + k * self.lanes, self.lanes),
+        )
+
+    def _step(self, point: Point, loaded: Mapping[Node, Value] = {}) -> None:
         if point.width < self.width:
-            return super()._scan_along(job, elements, point)
-        views: dict[View, Fields] = {}
-        for view in ("before", "after"):
-            if self._is_read(job, view):
-                states = [self._view(job, view, k) for k in range(self.chunk)]
-                views[view] = {field: self._in_order([state[field] for state in states]) for field in job.carry}
-        return views
+            super()._step(point, loaded)
+            return
+        registers = {fold: self._descend(fold) for fold in self.scans if fold in self.nests.tiling.launch.scans}
+        for k in range(0, self.registers_a_vector, _AT_ONCE)[:: -1 if self.backward else 1]:
+            part = self._part(point, k, _AT_ONCE)
+            for fold, job in self.scans.items():
+                self._views[fold] = {
+                    view: picked(
+                        self.machine, [own[view] for own in registers[fold][k : k + _AT_ONCE]], range(part.width)
+                    )
+                    for view in _VIEWS
+                    if self._is_read(job, view)
+                }
+            super()._step(part)
+        self._views = {}
 
-    def _in_order(self, columns: list[Value]) -> Value:
-        machine, side = self.machine, self.side
-        squares = [machine.pieces(columns[at : at + side], self.lanes) for at in range(0, self.chunk, side)]
-        return machine.shuffle([piece for row in zip(*squares, strict=True) for piece in row], range(self.width))
+    def _scan_along(self, job: Scan, elements: Fields, point: Point) -> Views:
+        return self._views[job.fold] if self._views else super()._scan_along(job, elements, point)
 
-    def _column(self, k: int) -> Point:
-        return Point({CHUNKS: self._place + k * self.lanes}, CHUNKS, self.lanes)
-
-    def _store(self, buffers: dict[int, Buffer], k: int, state: Fields) -> None:
+    def _store(self, buffers: dict[int, Buffer], at: Value | int, lanes: int, state: Fields) -> None:
         for field, buffer in buffers.items():
-            self.scratch.store(buffer, self._column(k), state[field])
+            self.scratch.store(buffer, Point({CHUNKS: self.machine.operand(at)}, CHUNKS, lanes), state[field])
 
-    def _load(self, buffers: dict[int, Buffer], k: int) -> Fields:
-        return {field: self.scratch.load(buffer, self._column(k)) for field, buffer in buffers.items()}
+    def _load(self, buffers: dict[int, Buffer], at: Value, lanes: int) -> Fields:
+        return {f: self.scratch.load(buffer, Point({CHUNKS: at}, CHUNKS, lanes)) for f, buffer in buffers.items()}

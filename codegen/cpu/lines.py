@@ -303,9 +303,9 @@ class Line:
         elements, shuffle = self._padded(job, elements, point), self.machine.shuffle
         if job.fold.axis != self.stage.serial:
             self._add_to_total(job, elements, point)
-        elif point.width == self.width:
-            if self.kept_width < self.width:
-                elements = self._halved(job.fold.merge, elements, self.kept_width, self.width)
+        elif point.width >= self.kept_width:
+            if self.kept_width < point.width:
+                elements = self._halved(job.fold.merge, elements, self.kept_width, point.width)
             self._assign(job, self.arithmetic.merge(job.fold.merge, self._state(job), elements))
         else:  # A narrow vector goes to the first lanes.
             state, runs = (

@@ -1,4 +1,4 @@
-"""Long scans in which each lane takes a chunk of consecutive positions."""
+"""Long scans that go by the totals of chunks of consecutive positions."""
 
 from dataclasses import replace
 
@@ -36,7 +36,14 @@ def chunked(kernel, *data, target, rows="r", sweep="n", unroll=8, tile=4096, spl
 
 @pytest.mark.parametrize(
     ("dtype", "unroll", "reverse"),
-    [(np.float32, 8, False), (np.float64, 4, True), slow(np.float32, 4, True), slow(np.float16, 8, False)],
+    [
+        (np.float32, 8, False),
+        (np.float64, 4, True),
+        *(
+            slow(*case)
+            for case in [(np.float32, 4, True), (np.float32, 8, True), (np.float64, 8, False), (np.float16, 8, False)]
+        ),
+    ],
 )
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_rows_that_end_anywhere_in_a_chunk_a_strip_or_a_tile(target, dtype, unroll, reverse):
@@ -74,6 +81,15 @@ def test_a_product_that_leaves_the_range_of_float32_within_a_vector_comes_back(t
     x[:, 64:76], x[:, 200:320] = small, small**-0.1
     found = chunked(sf.ops.cumprod, x, target=target, rows="_0")(x)
     np.testing.assert_allclose(found[:, -1], x.astype(float).prod(-1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_scan_of_whole_numbers_is_exact_with_an_odd_number_of_vectors(reverse):
+    rng = np.random.default_rng(0)
+    a, b = rng.choice(np.float32([-1, 1]), (2, 512 + 3 * 64 + 5)), rng.integers(-9, 9, (2, 709)).astype(np.float32)
+    kernel = sf.ops.linear_recurrence
+    compiled = chunked(kernel, a, b, target=TARGETS[0], rows="_0", sweep="t", reverse=reverse)
+    np.testing.assert_array_equal(compiled(a, b, reverse=reverse), kernel.reference(a, b, reverse=reverse))
 
 
 def test_it_compiles_for_neon():
