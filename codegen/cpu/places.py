@@ -214,6 +214,9 @@ class Scratch:
         along = point.lane in buffer.axes and (axes is None or point.lane in axes)
         assert not along or point.width == 1 or buffer.axes[-1] == point.lane
         value = self._memories[buffer].load(self._offset(buffer, point, axes), point.width if along else 1)
+        if buffer.dtype == "bool" and axes is not None and value.lanes < point.width:
+            # LLVM takes five instructions to make a mask of one flag, and two to make it of a word.
+            value = self.machine.opaque(value.bits_as("float32").spread(point.width)).bits_as("int32")
         return value < 0 if buffer.dtype == "bool" else value
 
     def store(self, buffer: Buffer, point: Point, value: Value) -> None:
