@@ -32,6 +32,7 @@ _MOST_TURNED = 1 << 16  # Positions in such a block.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _CHUNKED_SPAN = 16  # Float32 products have at most 8 gains there. The rest of the range is left to the state.
+_BAND, _WIDE_BAND = 64, 1024  # Its length, and the most columns that have room for that.
 _STREAMING_BYTES = 1 << 22
 
 
@@ -90,6 +91,15 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
                             yield CpuSchedule(rows, rows, block, tile, unroll, resident)
 
 
+def _bands(sizes: Sizes, schedules: list[CpuSchedule]) -> Iterator[CpuSchedule]:
+    """Parts of many columns, short enough to stay in the second cache while the next is fetched."""
+    for own in schedules:
+        if own.rows and own.lanes == own.rows and own.tile == _BAND and not (own.resident or own.split):
+            tile = _BAND if own.block <= _WIDE_BAND else _BAND // 2
+            if own.block >= max(min(sizes[own.rows], _WIDE_BAND), _BAND):
+                yield replace(own, tile=tile, split=tile, resident=True)
+
+
 def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
     length, rows = sizes[launch.sweep], volume(launch.parallel, sizes)
     found = [schedule for schedule in _shapes(launch, sizes, target) if _positions(launch, schedule) <= _ON_CHIP_LIMIT]
@@ -100,6 +110,8 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
             found.append(replace(schedule, split=schedule.tile, resident=True))
         elif few and length >= 64 * schedule.tile:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
+    if several and not (launch.inner or launch.group):
+        found += [*_bands(sizes, found)]
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
         able = [schedule for schedule in found if not (several and turned_arrays(launch, schedule))]

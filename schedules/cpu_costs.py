@@ -14,7 +14,8 @@ from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_cycles import CACHE_BYTES, ISSUE, held, nest_cycles, tile_cycles
 from scanfold.schedules.cpu_joins import join
-from scanfold.schedules.cpu_tiling import CACHE_LINE, Tiling, operations
+from scanfold.schedules.cpu_loans import is_costly
+from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Stage, Sweep, Write
@@ -178,6 +179,15 @@ def unit_count(tiling: Tiling, sizes: Sizes) -> int:
     return math.prod(-(-sizes[axis] // span) for axis, span in tiling.units)
 
 
+def _error_of_parts(tiling: Tiling) -> float:
+    """They time worse than their counts say, but for bands of columns with arithmetic to fetch the next behind."""
+    launch, schedule = tiling.launch, tiling.schedule
+    if not schedule.resident or schedule.lanes != schedule.rows:
+        return 1.06
+    busy = any(is_costly(node) and launch.sweep in node.axes for node in launch.nodes)
+    return 1.25 if not busy else 1.06 if schedule.streaming or schedule.tile < RUN else 0.95
+
+
 def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimate:
     seconds = computing = waiting = moved = 0.0
     for tiling in tilings:
@@ -194,7 +204,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     )
     if parts > max(least / 8, 1 << 20):  # Memory must grow no faster than the job.
         seconds *= 4
-    seconds *= 1.06 if tilings[0].launch.split else 1  # Parts time a little worse than their counts say.
+    seconds *= _error_of_parts(tilings[0]) if tilings[0].launch.split else 1
     arithmetic = sum(PRIMITIVES[n.primitive].cost * volume(n.axes, sizes) for n in launch.nodes if isinstance(n, Map))
     limit = max(least / _BYTES_A_CYCLE[_level(least)], arithmetic / tilings[0].register_lanes / ISSUE) / _HERTZ / CORES
     first, length = tilings[0], tilings[0].launch.length(sizes)
