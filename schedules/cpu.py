@@ -109,7 +109,7 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
         if several and schedule.lanes == launch.sweep and (few or launch.inner or length > _MOST_POSITIONS):
             found.append(replace(schedule, split=schedule.tile, resident=True))
         elif few and length >= 64 * schedule.tile:
-            found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 16))))
+            found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 15))))
     if several and not (launch.inner or launch.group):
         found += [*_bands(sizes, found)]
     written = [array for array in launch.writes if launch.sweep in array.axes and array.role == "result"]

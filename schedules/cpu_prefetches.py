@@ -61,11 +61,13 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         axis, distance = (launch.sweep, launch.split.span) if launch.split else (tiling.units or [("", 0)])[-1]
         distance = schedule.block if axis == schedule.rows else distance
         distance += distance // 2  # The end of the next block must have time to arrive too.
+    # In a chain, every other input is left to the pass that reduces the next part. Memory would idle during that.
+    left = [array for array in launch.reads if array.role == "argument" and launch.sweep in array.axes][1::2]
     for array in dict.fromkeys(node.array for stage in stages for node in stage.nodes if isinstance(node, Input)):
         if stage := _walker(tiling, stages, array):
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
-            if launch.linked and launch.split:
+            if launch.linked and launch.split and array not in left:
                 yield Prefetch(stage, array, launch.sweep, launch.split.span, in_chain=True)
             elif tiling.pivots and stage is tiling.pivots.summing:
                 yield Prefetch(stage, array, launch.sweep, 2 * STRIP)
