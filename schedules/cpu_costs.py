@@ -34,6 +34,7 @@ _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 # A result that is updated in place must stay in cache. In shared rows, each core's prefetcher takes the other's lines.
 _BAD_LOAN = 5
 _SHORT_COLUMN = 512
+_FEW_STEPS = 4
 _SLOW_OPERATIONS = 20
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
 
@@ -89,9 +90,24 @@ def _cycles_a_byte(tiling: Tiling, array: Array, level: int, extents: Sizes, siz
     elif array in tiling.launch.writes:  # Each line is read before it is written, and short runs are not read ahead.
         broken = in_runs and (run <= 16 * CACHE_LINE or unit != tiling.launch.sweep)
         cycles *= 2.2 if broken and level >= _MEMORY - 1 else 1.5 if level == _MEMORY else 1
+    if level == _MEMORY and _goes_by_columns(tiling, array):
+        cycles *= 1.4
     fetched = unit == tiling.schedule.lanes and _is_small_block(tiling, run, sizes)
     miss = _MISS_BYTES * (1 if unit == tiling.launch.sweep else 2 if level == _MEMORY else 0.1 if fetched else 1)
     return cycles * (max(run, CACHE_LINE) + miss) / run if in_runs else cycles
+
+
+def _goes_by_columns(tiling: Tiling, array: Array) -> bool:
+    """Whether a stage that writes takes many steps in one vector's columns before the next, far from memory order."""
+    for stage in (nest for nest in tiling.pipeline.nests if isinstance(nest, Stage) and array in nest.arrays):
+        if stage.lane and stage.lane == array.unit != stage.serial == tiling.launch.sweep:
+            steps, vectors = (
+                tiling.strip(stage) or tiling.schedule.tile,
+                tiling.extents[stage.lane] / tiling.width(stage),
+            )
+            if steps > _FEW_STEPS and vectors > 1 and any(isinstance(job, Write) for job in stage.jobs):
+                return True
+    return False
 
 
 def _is_small_block(tiling: Tiling, run: int, sizes: Sizes) -> bool:

@@ -100,8 +100,8 @@ def _walker(tiling: Tiling, stages: Sequence[Stage], array: Array) -> Stage | No
 
 
 def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
-    sweep = tiling.launch.sweep
-    distance = (
-        _STREAM_AHEAD // dtypes.itemsize(array.dtype) if stage.lane == sweep else max(tiling.strip(stage) or 2, 2)
-    )
+    sweep, distance = tiling.launch.sweep, _STREAM_AHEAD // dtypes.itemsize(array.dtype)
+    if stage.lane != sweep:
+        rows = distance // tiling.extents[stage.lane or sweep] if tiling.schedule.streaming else 0
+        distance = max(tiling.strip(stage) or 2, 2, rows)
     return Prefetch(stage, array, sweep, -distance if stage.reverse else distance)

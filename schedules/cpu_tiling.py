@@ -18,6 +18,7 @@ from scanfold.schedules.targets import Target
 CACHE_LINE = 64
 _CAREFUL_TILE = 256
 _STRIP_BYTES = 16384
+_STREAMED_STRIP = 2
 _MOST_PARTIALS = 256
 _ALIGNED_READS = 1024  # The least tiles for which aligned vectors pay for a second ragged end.
 _ALIGNED_WRITES = 4096
@@ -365,6 +366,8 @@ class Tiling:
         widens = self.schedule.tile > RUN and any(isinstance(job, Reduce) for job in stage.jobs)  # After each strip.
         # Long rows are often a page apart, and then a set of the first cache holds only a few.
         strip = _STRIP_BYTES // bucket(row) if row < 16 * CACHE_LINE else 1 + widens if written else 4
+        if written and self.schedule.streaming:  # A processor gathers only a few lines of such stores at a time.
+            strip = min(strip, _STREAMED_STRIP)
         return strip if strip < self.schedule.tile else None
 
     def streams(self, array: Array) -> bool:
