@@ -278,10 +278,7 @@ class Memory:
             mask = machine.first_lanes(count, lanes)
             load = tirx.op.masked_load(tvm_type(self.dtype, lanes), self.buffer, self._index(offset, lanes), mask.expr)
             return machine.select(mask, Value(machine, load, self.dtype, lanes), 0).held()
-        spare = machine.stack(self.dtype, lanes)
-        spare.store(0, machine.const(0, self.dtype, lanes))
-        self._in_pieces(count, lanes, lambda at, width: spare.store(at, self.load(at + offset, width)))
-        return spare.load(0, lanes)
+        return self._load_pieces(machine.operand(offset).held(), lanes, count)
 
     def store(self, offset: Value | int, value: Value, count: Value | None = None) -> None:
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
@@ -291,9 +288,7 @@ class Memory:
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:
-            spare = machine.stack(self.dtype, value.lanes)
-            spare.store(0, value)
-            self._in_pieces(count, value.lanes, lambda at, width: self.store(at + offset, spare.load(at, width)))
+            self._store_pieces(machine.operand(offset).held(), value.held(), count)
 
     def peek(self, offset: Value | int) -> Value:
         """An atomic load of a word."""
@@ -303,11 +298,31 @@ class Memory:
         """An atomic addition to a word. Gives what it held before."""
         return self.machine.call("atomic_add", "int64", self.address(offset), self.machine.operand(amount)).held()
 
-    def _in_pieces(self, count: Value, lanes: int, move: Callable[[Value, int], None]) -> None:
-        """Covers up to `lanes` elements with a piece for each bit of `count`."""
-        for width in doublings(2 * lanes):
-            with self.machine.when((count & width) > 0):
-                move((count & -2 * width).held(), width)
+    def _load_pieces(self, offset: Value, lanes: int, count: Value) -> Value:
+        """A piece for each bit of `count`, joined in registers. A vector cannot be read soon after its parts' stores."""
+        machine, zero = self.machine, self.machine.const(0, self.dtype)
+        later = zero
+        for width in doublings(lanes):
+            joined = machine.variable(machine.shuffle([later, zero.spread(width)], range(2 * width)), "joined")
+            with machine.when((count & width) > 0):
+                joined.set(machine.shuffle([self.load(offset + (count & -2 * width), width), later], range(2 * width)))
+            later = joined.get()
+        whole = machine.variable(later, "whole")
+        with machine.when(count >= lanes):
+            whole.set(self.load(offset, lanes))
+        return whole.get()
+
+    def _store_pieces(self, offset: Value, value: Value, count: Value) -> None:
+        machine = self.machine
+        with machine.when(count >= value.lanes):
+            self.store(offset, value)
+        for width in reversed([*doublings(value.lanes)]):
+            first = machine.shuffle([value], range(width))
+            rest = machine.variable(first, "rest")
+            with machine.when((count & width) > 0):
+                self.store(offset + (count & -2 * width), first)
+                rest.set(machine.shuffle([value], range(width, 2 * width)))
+            value = rest.get()
 
     def gather(self, offset: Value, stride: Value, lanes: int, count: Value | None) -> Value:
         if count is None:
