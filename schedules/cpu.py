@@ -12,7 +12,7 @@ from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
 from scanfold.schedules.cpu_loans import with_loan_by_parts
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, has_chunks
+from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, has_chunks, has_short_columns
 from scanfold.schedules.cpu_turns import turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
@@ -187,7 +187,7 @@ def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Targe
     lanes = min(lanes, schedule.tile)
     if has_chunks(launch, schedule, target) and not any(n.dtype == "float64" and n.axes for n in launch.nodes):
         lanes = min(lanes, _CHUNKED_SPAN)
-    narrow = 0
+    narrow = schedule.tile if has_short_columns(launch, schedule) else 0
     if turned := turned_arrays(launch, schedule):
         launch, narrow = replace(launch, turned=turned), schedule.tile
     across = schedule.rows if schedule.split and schedule.lanes == schedule.rows else None

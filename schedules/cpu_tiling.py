@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Fold, Input, Map, const, is_map, plain_merge
 from scanfold.dsl.primitives import PRIMITIVES
-from scanfold.schedules.algebra import is_plain
+from scanfold.schedules.algebra import gains, is_plain, is_well_conditioned
 from scanfold.schedules.cpu_chunks import CHUNKED_STRIP, CHUNKS, Chunks, chunks_of
 from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
@@ -94,6 +94,14 @@ def has_chunks(launch: Launch, schedule: CpuSchedule, target: Target) -> bool:
     return wide and not launch.inner and not target.masks_are_free
 
 
+def has_short_columns(launch: Launch, schedule: CpuSchedule) -> bool:
+    """Whether rows across the lanes are so short that they keep float32 states. Gains would need costly checks."""
+    short = schedule.resident and schedule.lanes == schedule.rows is not None and schedule.tile <= RUN
+    plain = short and not (launch.inner or launch.group or launch.split or schedule.split)
+    merges = ((fold.merge, launch.used_fields(fold)) for fold in launch.folds)
+    return plain and all(is_well_conditioned(m, used) and (m.leader or not gains(m, used)) for m, used in merges)
+
+
 _pipeline = lru_cache(maxsize=256)(pipeline)
 
 
@@ -105,7 +113,8 @@ class Tiling:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        schedule, short = self.schedule, self._rows_a_vector > 1 or bool(self.turned)
+        schedule = self.schedule
+        short = self._rows_a_vector > 1 or bool(self.turned) or has_short_columns(self.launch, schedule)
         lends = bool(schedule.lanes) and not (schedule.resident or schedule.streaming or self.launch.split)
         return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, short, lends)
 

@@ -299,7 +299,7 @@ class Memory:
         return self.machine.call("atomic_add", "int64", self.address(offset), self.machine.operand(amount)).held()
 
     def _load_pieces(self, offset: Value, lanes: int, count: Value) -> Value:
-        """A piece for each bit of `count`, joined in registers. A vector cannot be read soon after its parts' stores."""
+        """A piece for each bit of `count`, joined in registers. Reading back the stores of parts would stall."""
         machine, zero = self.machine, self.machine.const(0, self.dtype)
         later = zero
         for width in doublings(lanes):

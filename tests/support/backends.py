@@ -11,6 +11,8 @@ from scanfold.schedules.targets import host
 TARGETS = {"cpu": "cpu", "simulator": "sm_90"}
 # A processor with AVX-512 also runs the code of those without it, which differs in its masks and exponentials.
 CPUS = [host(), *([replace(host(), arch="x86-64-v3")] if host().arch == "x86-64-v4" else [])]
+_LEVELS = ("x86-64-v3", "x86-64-v2") if host().arch in ("x86-64-v4", "x86-64-v3") else (host().arch,)
+WITHOUT_MASKS = [replace(host(), arch=arch) for arch in _LEVELS]
 TOLERANCES = {"float16": 1e-3, "bfloat16": 8e-3, "float32": 2e-5, "complex64": 2e-5}
 
 

@@ -1,20 +1,14 @@
 """Long scans that go by the totals of chunks of consecutive positions."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
-from support.backends import assert_close, normal, slow
+from support.backends import WITHOUT_MASKS, assert_close, normal, slow
 from support.layouts import sliced
 from support.operators import matrix
 
 import scanfold as sf
 from scanfold.ops.cumulative import add, affine
 from scanfold.schedules.cpu_tiling import has_chunks
-from scanfold.schedules.targets import host
-
-LEVELS = {"x86-64-v4": ("x86-64-v3", "x86-64-v2"), "x86-64-v3": ("x86-64-v3", "x86-64-v2")}
-TARGETS = [replace(host(), arch=arch) for arch in LEVELS.get(host().arch, [host().arch])]
 
 
 @sf.kernel("r n, r n, n, r -> r n, r n, r", constants="reverse")
@@ -45,7 +39,7 @@ def chunked(kernel, *data, target, rows="r", sweep="n", unroll=8, tile=4096, spl
         ),
     ],
 )
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("target", WITHOUT_MASKS, ids=str)
 def test_rows_that_end_anywhere_in_a_chunk_a_strip_or_a_tile(target, dtype, unroll, reverse):
     def arguments(length):
         a, x = (normal(3, length, dtype=dtype, seed=seed) / 4 for seed in range(2))
@@ -62,7 +56,7 @@ def test_rows_that_end_anywhere_in_a_chunk_a_strip_or_a_tile(target, dtype, unro
 def test_masks_and_special_values(name, split):
     kernel, x = getattr(sf.ops, name), normal(4, 2500)
     x[0, :700], x[1, 901], x[2, 1337] = -np.inf, np.nan, np.inf
-    assert_close(chunked(kernel, x, target=TARGETS[0], rows="_0", split=split)(x), kernel.reference(x))
+    assert_close(chunked(kernel, x, target=WITHOUT_MASKS[0], rows="_0", split=split)(x), kernel.reference(x))
 
 
 def test_the_order_of_a_product_of_matrices_with_gaps_between_its_elements():
@@ -71,11 +65,11 @@ def test_the_order_of_a_product_of_matrices_with_gaps_between_its_elements():
         return matrix.scan((sf.cos(angle), shear - sf.sin(angle), sf.sin(angle), sf.cos(angle)), over="n")[1]
 
     angle, shear = normal(2, 700), sliced(normal(2, 700, seed=1) / 50)
-    assert_close(chunked(turning, angle, shear, target=TARGETS[0])(angle, shear), turning.reference(angle, shear))
+    assert_close(chunked(turning, angle, shear, target=WITHOUT_MASKS[0])(angle, shear), turning.reference(angle, shear))
 
 
 @pytest.mark.parametrize("small", [1e-4, 1e-6])
-@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("target", WITHOUT_MASKS, ids=str)
 def test_a_product_that_leaves_the_range_of_float32_within_a_vector_comes_back(target, small):
     x = np.ones((2, 640), np.float32)
     x[:, 64:76], x[:, 200:320] = small, small**-0.1
@@ -88,7 +82,7 @@ def test_a_scan_of_whole_numbers_is_exact_with_an_odd_number_of_vectors(reverse)
     rng = np.random.default_rng(0)
     a, b = rng.choice(np.float32([-1, 1]), (2, 512 + 3 * 64 + 5)), rng.integers(-9, 9, (2, 709)).astype(np.float32)
     kernel = sf.ops.linear_recurrence
-    compiled = chunked(kernel, a, b, target=TARGETS[0], rows="_0", sweep="t", reverse=reverse)
+    compiled = chunked(kernel, a, b, target=WITHOUT_MASKS[0], rows="_0", sweep="t", reverse=reverse)
     np.testing.assert_array_equal(compiled(a, b, reverse=reverse), kernel.reference(a, b, reverse=reverse))
 
 
