@@ -9,7 +9,7 @@ from scanfold.codegen.cpu.artifacts import Artifact
 from scanfold.runtime.arrays import dense_strides
 from scanfold.runtime.cache import cached
 from scanfold.runtime.dispatch import Run
-from scanfold.runtime.jobs import Job, chain_job, copy_job, runner
+from scanfold.runtime.jobs import Job, Runner, chain_job, copy_job
 from scanfold.runtime.native import load_object
 from scanfold.schedules import cpu_costs
 from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling
@@ -83,4 +83,4 @@ class CpuExecutable:
             # A chain is three steps, of which the last two are linked.
             if step.launch.linked and (link := solution.steps[number - 1].launch).linked:
                 jobs[-3:] = [chain_job(jobs[-3:], sizes[link.sweep], link.folds[0].reverse)]
-        return runner(jobs + copies, used)
+        return Runner(jobs + copies, used)

@@ -9,7 +9,6 @@ import ctypes
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -17,9 +16,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scanfold.codegen.cpu.artifacts import MOST_SLOTS, Gate, Holder, Reader, Slot
+from scanfold.codegen.cpu.artifacts import MOST_SLOTS, Gate, Holder, Reader, Slot, in_order
 from scanfold.runtime.arrays import MEMORY, Like, is_tensor, numpy_address
-from scanfold.runtime.jobs import Steps
+from scanfold.runtime.jobs import Runner
 
 # The first five are of torch's stable C interface.
 _FUNCTIONS = {
@@ -36,11 +35,11 @@ _FUNCTIONS = {
 
 @dataclass(frozen=True)
 class Expected:
-    """A gate's table but for its steps, and the types and dtypes whose addresses that holds."""
+    """A gate's table but for its runner, and the types and dtypes whose addresses that holds."""
 
     head: Mapping[Gate, int]
     body: Sequence[int]
-    named: Sequence[object]
+    kept_alive: Sequence[object]
 
 
 def expect(items: Sequence[Any], inputs: int, pairs: Sequence[Sequence[int]]) -> Expected | None:
@@ -53,7 +52,7 @@ def expect(items: Sequence[Any], inputs: int, pairs: Sequence[Sequence[int]]) ->
     for number, item in enumerate(items):
         (facts, axes), fresh = _slot(item), isinstance(item, Like)
         facts |= {Slot.FRESH: fresh, Slot.WRITTEN: number >= inputs and not fresh, Slot.RANK: len(axes)}
-        slots += [*_words(facts, Slot.AXES), *chain(*axes)]
+        slots += [*in_order(facts, Slot.AXES), *chain(*axes)]
     head = {
         Gate.READER: 0 if reader is None else numpy_address(reader),
         Gate.SLOTS: len(items),
@@ -63,19 +62,15 @@ def expect(items: Sequence[Any], inputs: int, pairs: Sequence[Sequence[int]]) ->
     return Expected(head, [*slots, *chain(*pairs)], [(type(item), getattr(item, "dtype", None)) for item in items])
 
 
-def gate(expected: Expected, steps: Steps) -> tuple[object, ...]:
+def gate(expected: Expected, runner: Runner) -> tuple[object, ...]:
     """The address of its table, and all that must live as long as that."""
-    head = {Gate.STEPS: numpy_address(steps.table), Gate.THREADS: steps.shared, Gate.RELEASES: steps.releases_gil}
-    table = np.array([*_words({**expected.head, **head}, Gate.FIRST_SLOT), *expected.body], np.int64)
-    return numpy_address(table), table, steps, expected
-
-
-def _words(facts: Mapping[Any, int], length: IntEnum) -> list[int]:
-    return [facts.get(word, 0) for word in range(length)]
+    head = {**expected.head, Gate.STEPS: runner.address, Gate.THREADS: runner.shared}
+    table = np.array([*in_order(head, Gate.FIRST_SLOT), *expected.body], np.int64)
+    return numpy_address(table), table, runner, expected
 
 
 def _slot(item: Any) -> tuple[dict[Slot, int], list[tuple[int, int]]]:
-    """And the size and stride of each axis."""
+    """The words that describe an item, and the size and the stride of each of its axes."""
     if isinstance(item, Like):
         return {Slot.HOLDER: Holder.TENSOR if item.holder == "torch" else Holder.NUMPY}, []
     facts = {Slot.TYPE: id(type(item))}
@@ -118,6 +113,6 @@ def _reader() -> NDArray[np.int64] | None:
             Reader.HANDLE: offset(id(probe), probe._cdata),
             Reader.KEYS: offset(probe._cdata, _dispatch_keys(probe)),
         }
-    except (AttributeError, StopIteration):
+    except (AttributeError, OSError, StopIteration):
         return None
-    return np.array([*map(words.__getitem__, sorted(words))], np.int64)
+    return np.array(in_order(words, len(Reader)), np.int64)

@@ -1,14 +1,13 @@
 """The table that tells the pool's native `run` what one call has to do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row, Table
+from scanfold.codegen.cpu.artifacts import COPY_UNIT, Row, Table, in_order
 from scanfold.runtime import pages
 from scanfold.runtime.arrays import numpy_address
 from scanfold.runtime.threads import native, pool
@@ -47,14 +46,14 @@ class Job:
             Row.SCRATCH_BYTES: self.scratch_bytes,
             Row.LENGTH: Row.PARAMETERS + len(self.parameters),
         }
-        return [*map(row.__getitem__, sorted(row)), *self.parameters]
+        return [*in_order(row, Row.PARAMETERS), *self.parameters]
 
 
 @cache
-def entry(name: str, release_gil: bool) -> Any:
-    """A short call keeps the lock, which costs less than taking it again."""
+def entry(name: str) -> Any:
+    """One that holds Python's lock, and gives it up by itself where that pays."""
     function = native().get_function(name)
-    function.release_gil = release_gil
+    function.release_gil = False
     return function
 
 
@@ -75,33 +74,25 @@ def chain_job(links: Sequence[Job], parts: int, backward: bool) -> Job:
     return Job(_routine("chain"), links[0].units, seconds, scratch, parameters)
 
 
-@dataclass(frozen=True)
-class Steps:
-    """What the native `run` needs for a call. `shared` is whether any job is worth two threads.
+class Runner:
+    """Runs jobs in turn, given the address of each array.
 
-    Where it `borrows`, the workspace is large, and its caller brings it.
+    `shared` is whether any is worth two threads. Where it `borrows`, the workspace is large, and comes from Python.
     """
 
-    table: NDArray[np.int64]
-    shared: bool
-    releases_gil: bool
-    borrows: bool
+    def __init__(self, jobs: Sequence[Job], workspace_bytes: int) -> None:
+        self.borrows, self.shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
+        head = {
+            Table.POOL: pool.address,
+            Table.COUNT: len(jobs),
+            Table.WORKSPACE_BYTES: 0 if self.borrows else workspace_bytes,
+            Table.RELEASES: sum(job.seconds for job in jobs) >= THREAD_SECONDS,  # Less would not pay for the lock.
+        }
+        self._table = np.array([*in_order(head, Table.ROWS), *(word for job in jobs for word in job.words)], np.int64)
+        self.address, self._workspace_bytes, self._run = numpy_address(self._table), workspace_bytes, entry("run")
 
-
-def runner(jobs: Sequence[Job], workspace_bytes: int) -> Callable[..., None]:
-    """Runs the jobs in turn, given the address of each array. It has `steps`, which must live as long as it does."""
-    borrows, shared = workspace_bytes >= pages.LARGE_BYTES, any(job.threads > 1 for job in jobs)
-    head = {Table.POOL: pool.address, Table.COUNT: len(jobs), Table.WORKSPACE_BYTES: 0 if borrows else workspace_bytes}
-    table = np.array([*map(head.__getitem__, sorted(head)), *(word for job in jobs for word in job.words)], np.int64)
-    steps = Steps(table, shared, sum(job.seconds for job in jobs) >= THREAD_SECONDS, borrows)
-    run = partial(entry("run", steps.releases_gil), numpy_address(table))
-
-    def call(*addresses: int | float) -> None:
-        if shared and not pool.running:
+    def __call__(self, *addresses: int | float) -> None:
+        if self.shared and not pool.running:
             pool.start()
-        workspace = pages.borrow(workspace_bytes) if borrows else None
-        run(0 if workspace is None else numpy_address(workspace), *addresses)
-
-    chosen: Callable[..., None] = call if shared or borrows else partial(run, 0)
-    vars(chosen)["steps"] = steps
-    return chosen
+        workspace = pages.borrow(self._workspace_bytes) if self.borrows else None
+        self._run(self.address, 0 if workspace is None else numpy_address(workspace), *addresses)

@@ -15,17 +15,22 @@ def listed(items: Any) -> Sequence[Any]:
     return () if items is None else items if isinstance(items, tuple | list) else (items,)
 
 
-def checked(item: Any, result: Like, in_place: bool) -> Like:
-    """Describes an array that `result` is to be written to. One that is updated in place keeps its own dtype."""
-    name = "the argument that is updated in place" if in_place else "`out`"
+def usable(item: Any, name: str) -> Any:
+    """An array that can be written, in the form that a kernel addresses."""
     if not isinstance(item, np.ndarray) and not is_tensor(item):
         raise ArgumentError(f"{name} must be an array or a tensor, not a {type(item).__name__}")
-    usable = normalized("out", item)
-    if usable is not item and not (isinstance(item, np.ndarray) and np.may_share_memory(usable, item)):
+    plain = normalized("out", item)
+    if plain is not item and not (isinstance(item, np.ndarray) and np.may_share_memory(plain, item)):
         raise ArgumentError(f"{name} is misaligned, byte-swapped or a conjugated view. Pass a plain array")
     if isinstance(item, np.ndarray) and not item.flags.writeable:
         raise ArgumentError(f"{name} is read-only. Pass a copy")
-    found = describe(usable)
+    return plain
+
+
+def checked(item: Any, result: Like, in_place: bool) -> Like:
+    """Describes an array that `result` is to be written to. One that is updated in place keeps its own dtype."""
+    name = "the argument that is updated in place" if in_place else "`out`"
+    found = describe(usable(item, name))
     if (found.shape, found.device) != (result.shape, result.device) or (found.dtype != result.dtype and not in_place):
         has, needs = (f"{side.dtype} of shape {side.shape} on {side.device}" for side in (found, result))
         raise ArgumentError(f"{name} is {has}, but the result is {needs}")

@@ -5,6 +5,7 @@ import ctypes
 import math
 import os
 import threading
+import time
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -52,7 +53,7 @@ class ThreadPool:
         self.address = self.state.ctypes.data
         self.wanted: int | None = None
         self._reset()
-        atexit.register(self.stop)
+        atexit.register(self._exit)
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
@@ -83,6 +84,12 @@ class ThreadPool:
                     worker = threading.Thread(target=serve, args=(self.address, number), name="scanfold", daemon=True)
                     worker.start()
                     self._workers.append(worker)
+
+    def _exit(self) -> None:
+        self.state[Pool.EXITING] = 1
+        while self.state[Pool.EXPOSED]:
+            time.sleep(0.001)
+        self.stop()
 
     def stop(self) -> None:
         with self._lock:

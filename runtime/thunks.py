@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from scanfold.dsl.errors import ArgumentError
 from scanfold.dsl.programs import result_name
 from scanfold.runtime import gates, outputs
 from scanfold.runtime.arrays import ADDRESS_OF, MEMORY, Like, allocator, is_tensor
-from scanfold.runtime.jobs import entry
+from scanfold.runtime.jobs import Runner, entry
 from scanfold.runtime.specs import Problem, Spec, constant_key
 
 MISS = object()
@@ -115,7 +116,12 @@ class _Source:
         if isinstance(item, int | float):
             return f"int({name})" if isinstance(item, bool) else name
         if not isinstance(item, np.ndarray):
-            return self.local(self.address(name, tensor=True))
+            if item.numel() and not item.untyped_storage().nbytes():
+                raise ArgumentError(f"the memory of a tensor of shape {tuple(item.shape)} has been freed")
+            address = self.local(self.address(name, tensor=True))
+            if item.data_ptr():
+                self.miss_if(f"not {address}")
+            return address
         dtype, shape, strides = (self.value(fact) for fact in (item.dtype, item.shape, item.strides))
         kind = f"type({name}) is not {self.value(type(item))}"
         other_dtype = f"{name}.dtype is not {dtype} and {name}.dtype != {dtype}"
@@ -148,7 +154,7 @@ class _Source:
     def gate(
         self, inputs: Sequence[_Array], results: Sequence[_Array], apart: Sequence[tuple[_Array, _Array]], out: Any
     ) -> gates.Expected | None:
-        """Offers a gate the calls in which these pairs are `apart`. The launch that is given the result opens it."""
+        """Offers a gate the calls in which these pairs are `apart`. `launch` opens it, given what this returns."""
         if not self.native:
             return None
         arrays = [*inputs, *results]
@@ -164,8 +170,8 @@ class _Source:
 
         def first(*addresses: int | float) -> None:
             run = namespace[name] = make()
-            if expected and (steps := getattr(run, "steps", None)) and not steps.borrows:
-                namespace.update(enter=entry("enter", False), gate=gates.gate(expected, steps))
+            if expected and isinstance(run, Runner) and not run.borrows:
+                namespace.update(enter=entry("enter"), gate=gates.gate(expected, run))
             run(*addresses)
 
         name = self.value(first)
@@ -195,6 +201,8 @@ def _read(
     source.lines.append(f"[{', '.join(names.values())}] = args")
     names |= {name: source.local(f"kwargs.get({source.value(name)}, MISS)") for name in kwargs}
     given = [(source.local(f"out[{at}]" if several else "out"), item) for at, item in enumerate(outputs.listed(out))]
+    for _, item in given:
+        outputs.usable(item, "`out`")  # Before torch's guard sees it.
     arrays = [(names[name], values[name]) for name in spec.array_names if name in names] + given
     if tensors := {name: item for name, item in arrays if is_tensor(item)}:
         source.watch(tensors.values())

@@ -12,7 +12,7 @@ from scanfold.dsl.primitives import PRIMITIVES
 from scanfold.schedules import algebra, cpu_costs, cpu_rewrites, hazards, rewrites
 from scanfold.schedules.cpu_chains import chained
 from scanfold.schedules.cpu_loans import with_loan_by_parts
-from scanfold.schedules.cpu_tiling import CpuSchedule, Tiling, has_chunks, has_short_columns
+from scanfold.schedules.cpu_tiling import BAND, CpuSchedule, Tiling, has_chunks, has_short_columns
 from scanfold.schedules.cpu_turns import turned_arrays
 from scanfold.schedules.launches import Launch, Sizes, volume, with_parts
 from scanfold.schedules.one_pass import one_pass
@@ -32,7 +32,7 @@ _MOST_TURNED = 1 << 16  # Positions in such a block.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _CHUNKED_SPAN = 16  # Float32 products have at most 8 gains there. The rest of the range is left to the state.
-_BAND, _WIDE_BAND = 64, 1024  # Its length, and the most columns that have room for that.
+_BAND_COLUMNS = 1024  # The most for which a whole band stays in the second cache.
 _STREAMING_BYTES = 1 << 22
 
 
@@ -94,9 +94,9 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
 def _bands(sizes: Sizes, schedules: list[CpuSchedule]) -> Iterator[CpuSchedule]:
     """Parts of many columns, short enough to stay in the second cache while the next is fetched."""
     for own in schedules:
-        if own.rows and own.lanes == own.rows and own.tile == _BAND and not (own.resident or own.split):
-            tile = _BAND if own.block <= _WIDE_BAND else _BAND // 2
-            if own.block >= max(min(sizes[own.rows], _WIDE_BAND), _BAND):
+        if own.rows and own.lanes == own.rows and own.tile == BAND and not (own.resident or own.split):
+            tile = BAND if own.block <= _BAND_COLUMNS else BAND // 2
+            if own.block >= max(min(sizes[own.rows], _BAND_COLUMNS), BAND):
                 yield replace(own, tile=tile, split=tile, resident=True)
 
 

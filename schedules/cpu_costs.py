@@ -15,7 +15,7 @@ from scanfold.schedules.cpu_alarms import lone_stage
 from scanfold.schedules.cpu_cycles import CACHE_BYTES, ISSUE, held, nest_cycles, tile_cycles
 from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_loans import is_costly
-from scanfold.schedules.cpu_tiling import CACHE_LINE, RUN, Tiling, operations
+from scanfold.schedules.cpu_tiling import BAND, CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Stage, Sweep, Write
@@ -196,12 +196,12 @@ def unit_count(tiling: Tiling, sizes: Sizes) -> int:
 
 
 def _error_of_parts(tiling: Tiling) -> float:
-    """They time worse than their counts say, but for bands of columns with arithmetic to fetch the next behind."""
+    """Parts time worse than their counts say. Bands time better, if their arithmetic hides fetching the next one."""
     launch, schedule = tiling.launch, tiling.schedule
     if not schedule.resident or schedule.lanes != schedule.rows:
         return 1.06
     busy = any(is_costly(node) and launch.sweep in node.axes for node in launch.nodes)
-    return 1.25 if not busy else 1.06 if schedule.streaming or schedule.tile < RUN else 0.95
+    return 1.25 if not busy else 1.06 if schedule.streaming or schedule.tile < BAND else 0.95
 
 
 def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimate:

@@ -31,6 +31,7 @@ _FEW_REGISTERS = 16
 _LEAST_STRIPS = 4
 LONGEST_RUN = 176  # Of rows in one lane. Those of all lanes and arrays, and the next, should stay in the first cache.
 _OUTLET = "outlet.elements"
+BAND = 64  # The length of the parts that hold many columns in cache. Those of the most columns have half of it.
 RUN = 64  # How many steps a float32 sum takes before it is added to its float64 total.
 
 
@@ -95,9 +96,9 @@ def has_chunks(launch: Launch, schedule: CpuSchedule, target: Target) -> bool:
 
 
 def has_short_columns(launch: Launch, schedule: CpuSchedule) -> bool:
-    """Whether rows across the lanes are so short that they keep float32 states. Gains would need costly checks."""
+    """Whether sums of rows across the lanes are a single run, which needs no wide total."""
     short = schedule.resident and schedule.lanes == schedule.rows is not None and schedule.tile <= RUN
-    plain = short and not (launch.inner or launch.group or launch.split or schedule.split)
+    plain = short and not (launch.scans or launch.inner or launch.group or launch.split or schedule.split)
     merges = ((fold.merge, launch.used_fields(fold)) for fold in launch.folds)
     return plain and all(is_well_conditioned(m, used) and (m.leader or not gains(m, used)) for m, used in merges)
 

@@ -1,5 +1,6 @@
 """Compiled CPU code, and what its caller must know. Nothing here imports TVM."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Literal
@@ -16,13 +17,19 @@ def array_place(number: Any) -> Any:
     return 2 * (number + 2) + 1
 
 
+def in_order(words: Mapping[Any, int], count: int) -> list[int]:
+    """The first `count` words of a table, from some of them by their places. The others are 0."""
+    return [words.get(place, 0) for place in range(count)]
+
+
 class Table(IntEnum):
     """The first words of what describes a call to the pool. Its rows follow."""
 
     POOL = 0
     COUNT = 1
     WORKSPACE_BYTES = 2  # 0 where the caller brings the workspace.
-    ROWS = 3
+    RELEASES = 3  # Whether other Python threads go on meanwhile.
+    ROWS = 4
 
 
 class Row(IntEnum):
@@ -74,6 +81,9 @@ class Pool(IntEnum):
     ACTIVE = 32  # How many workers are looking at it, or working on it.
     CALLERS = 40  # Only one that finds no other gets the workers.
     ENDED = 41  # When the last job was done with them, in nanoseconds.
+    # Python ends a daemon thread that asks for its lock at exit, and that aborts the process if it is within tvm-ffi.
+    EXITING = 42  # From then on, no call gives up that lock.
+    EXPOSED = 43  # How many calls may have yet to take it again.
     IDLE = 48  # How many sleep on POSTED.
     WAITING = 49  # How many sleep on FINISHED.
     SHARES = 56
@@ -84,12 +94,11 @@ class Gate(IntEnum):
 
     STEPS = 0  # The address of a `Table`.
     THREADS = 1  # 1 if the pool must have been started.
-    RELEASES = 2  # Whether other Python threads go on meanwhile.
-    READER = 3
-    SLOTS = 4
-    PAIRS = 5
-    FIRST_PAIR = 6
-    FIRST_SLOT = 7
+    READER = 2
+    SLOTS = 3
+    PAIRS = 4
+    FIRST_PAIR = 5
+    FIRST_SLOT = 6
 
 
 class Holder(IntEnum):

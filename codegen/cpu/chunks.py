@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.places import Point
-from scanfold.codegen.cpu.trees import Tree, Views, picked
+from scanfold.codegen.cpu.trees import VIEWS, Tree, Views, picked
 from scanfold.codegen.expressions import State as Fields
 from scanfold.dsl.ir import Fold, Node, State, View
 from scanfold.schedules import algebra
@@ -25,7 +25,6 @@ from scanfold.schedules.stages import Buffer, Scan, Stage
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
 
-_VIEWS: tuple[View, ...] = "before", "after"
 _AT_ONCE = 2  # How many registers of a vector are written together. More would not stay in registers.
 
 
@@ -129,6 +128,7 @@ class Chunked(Line):
         )
 
     def _step(self, point: Point, loaded: Mapping[Node, Value] = {}) -> None:
+        """A whole vector's inputs were read on the way up, so it has no use for those `loaded` early."""
         if point.width < self.width:
             super()._step(point, loaded)
             return
@@ -140,7 +140,7 @@ class Chunked(Line):
                     view: picked(
                         self.machine, [own[view] for own in registers[fold][k : k + _AT_ONCE]], range(part.width)
                     )
-                    for view in _VIEWS
+                    for view in VIEWS
                     if self._is_read(job, view)
                 }
             super()._step(part)

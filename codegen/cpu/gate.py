@@ -31,16 +31,20 @@ class Entry:
     def emit(self) -> Any:
         machine, table = self.machine, self.table
         pool = self._words(self._words(table.load(Gate.STEPS)).load(Table.POOL))
-        self._require(pool.peek(Pool.THREADS) >= table.load(Gate.THREADS))
+        self._require((pool.peek(Pool.THREADS) >= table.load(Gate.THREADS)) & pool.peek(Pool.EXITING).equals(0))
         with self._slots(Slot.FRESH, 0) as (number, slot, item):
             self._check(slot, item)
             self._pass(number, slot, item)
+            with self._holding(slot, Holder.TENSOR):
+                self._require(self.passed.load(array_place(number)).to("bool"))  # Or it is empty, or has been freed.
         with machine.when(self.fits.value), machine.loop(table.load(Gate.PAIRS), "pair") as number:
             pair = self._words(table.address(table.load(Gate.FIRST_PAIR) + number * len(Pair)))
             first, second = (self.passed.load(array_place(pair.load(word))) for word in (Pair.FIRST, Pair.SECOND))
             self._require((second - first <= pair.load(Pair.LOW)) | (second - first >= pair.load(Pair.HIGH)))
         with self._slots(Slot.FRESH) as (number, slot, allocator):
+            pool.add(Pool.EXPOSED, 1)
             result = self._call("PyObject_CallNoArgs", allocator)
+            pool.add(Pool.EXPOSED, -1)
             with machine.when(result.equals(0)):
                 machine.fail("EnvErrorAlreadySet", "")  # tvm-ffi then lets Python's own exception through.
             self._call("PyList_SetItem", self.items, number, result)
@@ -59,14 +63,9 @@ class Entry:
         machine, table = self.machine, self.table
         self.passed.store(array_place(-2), table.load(Gate.STEPS))
         self.passed.store(array_place(-1), machine.const(0, "int64"))
-        thread = machine.variable(machine.const(0, "int64"), "thread")
-        with machine.when(table.load(Gate.RELEASES) > 0):
-            thread.set(self._call("PyEval_SaveThread"))
         nothing, passed = machine.pointer(machine.const(0, "int64")), machine.pointer(self.passed.address(0))
         failed = machine.call("__tvm_ffi_run", "int32", nothing, passed, machine.const(0, "int32"), nothing)
         self._require(failed.held().equals(0))  # It has then changed no input, and the thunk meets the same error.
-        with machine.when(table.load(Gate.RELEASES) > 0):
-            machine.run(machine.call("PyEval_RestoreThread", "void", thread.value))
 
     @contextmanager
     def _slots(self, flag: Slot, value: int = 1) -> Iterator[tuple[Value, Memory, Value]]:
@@ -104,7 +103,7 @@ class Entry:
     def _check_array(self, slot: Memory, fields: Memory) -> None:
         rank, flags = (self.machine.memory(fields.address(at), "int32", "field").load(0) for at in (_RANK, _FLAGS))
         self._require(fields.load(_DTYPE).equals(slot.load(Slot.DTYPE)))
-        self._require((flags & _WRITEABLE) >= slot.load(Slot.WRITTEN))
+        self._require((flags & _WRITEABLE).to("bool") | slot.load(Slot.WRITTEN).equals(0))
         self._require((fields.load(_DATA) & slot.load(Slot.MISALIGNED)).equals(0))
         self._check_axes(slot, rank.to("int64"), fields.load(_SHAPE), fields.load(_STRIDES))
 

@@ -132,6 +132,19 @@ class _Thread:
             with machine.when(size > _STACK_BYTES):
                 machine.run(machine.call("free", "void", block.value))
 
+    @contextmanager
+    def unlocked(self, wanted: Value) -> Iterator[None]:
+        """Lets other Python threads go on during the body."""
+        machine, state = self.machine, self.state
+        saved = machine.variable(machine.const(0, "int64"), "saved")
+        with machine.when(wanted & state.peek(Pool.EXITING).equals(0)):
+            state.add(Pool.EXPOSED, 1)
+            saved.set(machine.call("PyEval_SaveThread", "int64"))
+        yield
+        with machine.when(~saved.value.equals(0)):
+            machine.run(machine.call("PyEval_RestoreThread", "void", saved.value))
+            state.add(Pool.EXPOSED, -1)
+
     def scratch(self, row: Value) -> AbstractContextManager[Value]:
         return self.allocated(self.machine.memory(row, "int64", "row").load(Row.SCRATCH_BYTES))
 
@@ -185,7 +198,10 @@ def _run(target: Target) -> Any:
         machine.variable(table.address(Table.ROWS), "position"),
         machine.variable(machine.const(True, "bool")),
     )
-    with thread.allocated(table.load(Table.WORKSPACE_BYTES)) as workspace:
+    with (
+        thread.unlocked(table.load(Table.RELEASES) > 0),
+        thread.allocated(table.load(Table.WORKSPACE_BYTES)) as workspace,
+    ):
         failed.set(False)
         with machine.when(machine.words.load(3).equals(0)):
             machine.words.store(3, workspace)

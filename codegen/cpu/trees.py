@@ -12,6 +12,7 @@ from scanfold.codegen.lanes import Merger, doublings
 from scanfold.dsl.ir import View
 
 _PART_BYTES = 16
+VIEWS: tuple[View, ...] = "before", "after"
 Views = dict[View, Fields]
 
 
@@ -60,7 +61,7 @@ class Tree:
                 found += within(start, level - 1, *(picked(self.machine, pair, own) for pair in pairs))
             return found
 
-        before, after = (picked(self.machine, [ends[view]], self._groups) for view in ("before", "after"))
+        before, after = (picked(self.machine, [ends[view]], self._groups) for view in VIEWS)
         return within(0, len(self._levels), before, after)
 
 

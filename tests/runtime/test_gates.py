@@ -28,8 +28,8 @@ def taken(monkeypatch):
     """What the gates have answered."""
     answers, entry = [], thunks.entry
 
-    def watching(name, release_gil):
-        return lambda items: answers.append(entry(name, release_gil)(items)) or answers[-1]
+    def watching(name):
+        return lambda items: answers.append(entry(name)(items)) or answers[-1]
 
     monkeypatch.setattr(thunks, "entry", watching)
     dispatch.forget_choices()
@@ -108,6 +108,22 @@ def test_a_tensor_is_read_anew_in_each_call():
     for change in (lambda: None, lambda: x.set_(torch.arange(8.0)[2:].view(2, 3)), x.t_, lambda: x.resize_(2, 2)):
         change()
         assert torch.equal(sf.ops.cumsum(x), x.cumsum(-1))
+
+
+@pytest.mark.parametrize("earlier", [0, 2])
+def test_a_tensor_whose_memory_is_freed_is_refused(earlier):
+    x = torch.ones(3, 5 + earlier)
+    for _ in range(earlier):
+        sf.ops.cumsum(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(sf.ArgumentError, match="freed"):
+        sf.ops.cumsum(x)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_out_is_refused():
+    with pytest.raises(sf.ArgumentError, match="sparse"):
+        sf.ops.cumsum(torch.ones(3, 4), out=torch.ones(3, 4).to_sparse_csr())
 
 
 def test_a_tensor_on_another_device_is_declined():

@@ -121,3 +121,37 @@ def test_the_default_is_the_cores_that_are_allowed():
     code += "; print(sf.get_num_threads())"
     environment = {name: value for name, value in os.environ.items() if name != "SCANFOLD_NUM_THREADS"}
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == "1\n"
+
+
+@pytest.mark.parametrize("rows", [16, 128], ids=["small results", "borrowed results"])
+def test_the_process_exits_cleanly_while_daemon_threads_are_in_calls(rows):
+    script = f"""
+import threading, time, numpy as np, scanfold as sf
+x = np.ones(({rows}, 4096), np.float32)
+sf.ops.cumsum(x)
+def work():
+    while True:
+        sf.ops.cumsum(x)
+for _ in range(3):
+    threading.Thread(target=work, daemon=True).start()
+time.sleep(0.1)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_other_python_threads_go_on_during_a_long_call():
+    x, seen, done = np.ones((64, 65536), np.float32), [], threading.Event()
+    out = sf.ops.logcumsumexp(x)
+
+    def call_until_seen():
+        for _ in range(2000):
+            if not done.is_set():
+                sf.ops.logcumsumexp(x, out=out)
+
+    (caller := threading.Thread(target=call_until_seen)).start()
+    while caller.is_alive() and not done.is_set():
+        if threads.pool.state[threads.Pool.EXPOSED]:
+            seen.append(True)
+            done.set()
+    caller.join()
+    assert seen

@@ -164,6 +164,12 @@ class Tensor:
     def data_ptr(self):
         return self.array.ctypes.data
 
+    def numel(self):
+        return self.array.size
+
+    def untyped_storage(self):
+        return SimpleNamespace(nbytes=lambda: self.array.nbytes)
+
     def _is_zerotensor(self):
         return False
 

@@ -36,14 +36,23 @@ def test_a_ragged_end_touches_nothing_beyond_it(target, dtype):
         np.testing.assert_array_equal(compiled(x, axis=0, out=out).astype(float), x.astype(float).cumsum(0))
 
 
-def test_a_short_column_that_leaves_the_range_of_float32_comes_back():
+def test_a_short_sum_that_leaves_the_range_of_float32_comes_back():
+    @sf.kernel("... n -> ...", axis="n")
+    def total(x, axis):
+        return sf.sum(x, over="n")
+
     x = normal(5, 70)
     x[:3, 33] = 3e38, 3e38, -3e38
-    compiled = across(sf.ops.cumsum, x, tile=8, resident=True)
+    compiled = across(total, x, tile=8, resident=True)
     (step,) = compiled.solution.steps
     assert has_short_columns(step.launch, step.schedule)
-    found = compiled(x, axis=0)
-    np.testing.assert_allclose(found[2:], x.astype(float).cumsum(0)[2:], rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(compiled(x, axis=0), x.astype(float).sum(0), rtol=1e-5, atol=1e-6)
+
+
+def test_a_short_scan_keeps_small_terms():
+    x = np.ones((64, 1003), np.float32)
+    x[0], x[-1] = 1e8, -1e8
+    assert (sf.ops.cumsum(x, axis=0)[-1] == 62).all()
 
 
 @pytest.mark.parametrize("name", ["softmax", "logsumexp", "logcumsumexp"])
