@@ -33,6 +33,7 @@ _MEMORY = 3
 _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 # A result that is updated in place must stay in cache. In shared rows, each core's prefetcher takes the other's lines.
 _BAD_LOAN = 5
+_FAR_LOAN = 1.6  # For parts of a row that fills the last cache: a second float32 exp costs less than their second trip.
 _SHORT_COLUMN = 512
 _FEW_STEPS = 4
 _SLOW_OPERATIONS = 20
@@ -160,6 +161,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
             shared = whole.get(unit := array.unit or "") != sizes.get(unit) and unit != launch.sweep
             evicted = _level(CORES * 2 * size / _ROOM) == _MEMORY
             slowdown = _BAD_LOAN if array in read & written and (shared or evicted) else 1.5 if floods else 1
+            if array in read & written and along and launch.split and array.dtype == "float32":
+                slowdown = _FAR_LOAN if bytes_of(array, sizes) >= CACHE_BYTES[_MEMORY - 1] else slowdown
             traffic += size * _cycles_a_byte(tiling, array, level, extents, sizes) * slowdown
             again = array in seen and not (schedule.resident or launch.linked)
             moved += size if distance is None or again else 0
