@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
+from scanfold.schedules.cpu_chunks import CHUNKED_STRIP
 from scanfold.schedules.cpu_pivots import STRIP
 from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
@@ -104,4 +105,6 @@ def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
     if stage.lane != sweep:
         rows = distance // tiling.extents[stage.lane or sweep] if tiling.schedule.streaming else 0
         distance = max(tiling.strip(stage) or 2, 2, rows)
+    elif tiling.in_chunks(stage):  # The current strip has been read by then.
+        distance = max(distance, CHUNKED_STRIP)
     return Prefetch(stage, array, sweep, -distance if stage.reverse else distance)
