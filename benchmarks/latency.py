@@ -9,6 +9,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from timeit import timeit
 
 import numpy as np
 import torch
@@ -68,9 +69,13 @@ def overhead() -> None:
         "The same by `torch.softmax`": partial(torch.softmax, tensor, -1),
         "Decoding attention over 4 keys, torch": partial(sf.ops.attention, keys[:, :, :1], keys, keys),
         "A Mamba step of 4 channels, with 8 tensors": partial(sf.ops.selective_state_update, *step, dt_softplus=True),
+        "The same, NumPy": partial(sf.ops.selective_state_update, *(x.numpy() for x in step), dt_softplus=True),
     }
-    for name, seconds in interleaved(runs, 2, rounds=15).items():
-        print(f"| {name} | {seconds * 1e6:.1f} us |")
+    # One call is too short to tell how many make a burst, so each run is a thousand.
+    for name, seconds in interleaved(
+        {name: partial(timeit, run, number=1000) for name, run in runs.items()}, 4, 15
+    ).items():
+        print(f"| {name} | {seconds * 1e3:.1f} us |")
     calls = [partial(sf.ops.attention, cache[:, :, :1], cache[:, :, :n], cache[:, :, :n]) for n in range(1100, 1400)]
     calls.pop()()
     first, again = (_mean_seconds(calls) for _ in range(2))
