@@ -21,7 +21,8 @@ def turned_arrays(launch: Launch, schedule: CpuSchedule) -> tuple[Array, ...]:
     if not short or schedule.lanes != schedule.rows or schedule.split or not _can_turn(launch):
         return ()
     arrays = tuple(a for a in (*launch.reads, *launch.writes) if a.unit == launch.sweep and schedule.rows in a.axes)
-    return arrays if all(dtypes.kind(array.dtype) not in ("complex", "bool") for array in arrays) else ()
+    flags = any(array.dtype == "bool" for array in launch.writes if array in arrays)
+    return () if flags or any(dtypes.kind(array.dtype) == "complex" for array in arrays) else arrays
 
 
 @lru_cache(maxsize=256)
