@@ -34,12 +34,15 @@ class Choices:
 
     def ranking(self, launch: Launch, sizes: Sizes) -> list[tuple[Schedule, Estimate]]:
         """Likewise for any launch. `sizes` are buckets, with the parts that earlier steps have made."""
-        model, graded = backend(self.target), {launch.sweep, *(() if launch.group else self.program.channels)}
-        likely = {**sizes, **{axis: size for axis, size in self._grades.items() if axis in graded and not launch.inner}}
+        model, likely = backend(self.target), self._graded(launch, sizes)
         estimates = (
             (s, model.estimate(launch, likely, s, self.target)) for s in model.space(launch, sizes, self.target)
         )
         return sorted(estimates, key=lambda pair: pair[1].seconds)
+
+    def _graded(self, launch: Launch, sizes: Sizes) -> Sizes:
+        graded = {launch.sweep, *(() if launch.group else self.program.channels)}
+        return {**sizes, **{axis: size for axis, size in self._grades.items() if axis in graded and not launch.inner}}
 
     def solve(self, schedule: Schedule | None = None) -> Solution:
         """The other launches, and without `schedule` the main one too, take the cost model's choice."""
@@ -51,6 +54,6 @@ class Choices:
             else:
                 chosen = self.ranking(launch, sizes)[0][0]
             main = chosen if launch is self.main else main
-            steps += model.expand(launch, sizes, chosen, self.target)
+            steps += model.expand(launch, self._graded(launch, sizes), chosen, self.target)
             sizes = with_parts(sizes, (step.launch for step in steps))
         return Solution(self.program, self.target, main, tuple(steps))

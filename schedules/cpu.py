@@ -1,7 +1,7 @@
 """The CPU's schedule space, and the launches that a schedule makes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
 from functools import lru_cache
 
@@ -33,6 +33,8 @@ _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
 _LEAST_CHAINED = 1 << 14  # The positions in a part that pay for taking turns.
 _CHUNKED_SPAN = 16  # Float32 products have at most 8 gains there. The rest of the range is left to the state.
 _BAND_COLUMNS = 1024  # The most for which a whole band stays in the second cache.
+_CHANNELS_TILE = 2048  # The positions of a block that holds all its channels.
+_MOST_WOVEN = 8  # More channels fill enough lanes by themselves.
 _STREAMING_BYTES = 1 << 22
 
 
@@ -52,11 +54,19 @@ def _row_axes(launch: Launch, sizes: Sizes) -> list[str | None]:
     return list(dict.fromkeys([*useful[-3:], *(busy or axes)[-1:]])) or [None]
 
 
+def _whole_tile(length: int) -> int:
+    """Or 0, if none holds it."""
+    return next((tile for tile in _RESIDENT_TILES if tile >= length), 0)
+
+
+def _has_passes(launch: Launch) -> bool:
+    return len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
+
+
 def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedule]:
     """Schedules with every choice made but for splitting and streaming."""
     register, length = target.vector_bytes // 4, sizes[launch.sweep]
-    whole = next((tile for tile in _RESIDENT_TILES if tile >= length), None)
-    several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
+    whole, several = _whole_tile(length), _has_passes(launch)
 
     def tiles(candidates: tuple[int, ...]) -> list[tuple[int, bool]]:
         shorter = [(tile, False) for tile in candidates if tile < length]
@@ -100,13 +110,41 @@ def _bands(sizes: Sizes, schedules: list[CpuSchedule]) -> Iterator[CpuSchedule]:
                 yield replace(own, tile=tile, split=tile, resident=True)
 
 
+def _of_few_channels(launch: Launch, sizes: Sizes, target: Target, channels: str) -> Iterator[CpuSchedule]:
+    """Likewise for a launch that has them as its inner axis. Its blocks fit the first cache."""
+    rows, length, size = _row_axes(launch, sizes)[0], sizes[launch.sweep], bucket(sizes[channels])
+    count, whole = bucket(sizes[rows]) if rows else 1, _whole_tile(length)
+    register = Tiling(launch, CpuSchedule(None), target).register_lanes
+    choices = [(channels, unroll) for unroll in sorted({1, min(max(size // register, 1), _UNROLLS[-1])})]
+    for axis, unrolls in ((launch.sweep, _UNROLLS), (rows, _UNROLLS[:-1])):
+        choices += [(axis, u) for u in unrolls if axis and size <= _MOST_WOVEN and register * u <= sizes[axis]]
+    for lanes, unroll in choices:
+        least = register * unroll if lanes == rows else 1
+        tile = _CHANNELS_TILE * (2 if lanes == channels else 1) // size // least
+        stays = whole and (whole <= 2 * tile or (_has_passes(launch) and lanes != rows))
+        for own, resident in [(whole, True)] * bool(stays) + [(tile, False)] * (tile < length and lanes != rows):
+            block = min(max(_CHANNELS_TILE // size // own, least), count)
+            yield CpuSchedule(lanes, rows, block, own, unroll, resident, channels=channels)
+
+
 def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
+    found = _variants(launch, sizes, _shapes(launch, sizes, target))
+    if channels := launch.channels:
+        holding = launch.holding(channels, sizes)
+        own = _variants(holding, sizes, _of_few_channels(holding, sizes, target, channels))
+        found += [schedule for schedule in own if not schedule.streaming or schedule.lanes == launch.sweep]
+    return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
+
+
+def _variants(launch: Launch, sizes: Sizes, shapes: Iterable[CpuSchedule]) -> list[CpuSchedule]:
+    """Those that fit on chip, each also split and streaming where that might pay."""
     length, rows = sizes[launch.sweep], volume(launch.parallel, sizes)
-    found = [schedule for schedule in _shapes(launch, sizes, target) if _positions(launch, schedule) <= _ON_CHIP_LIMIT]
-    several = len(passes(launch)) > 1 or any(fold.merge.leader for fold in launch.folds)
+    found = [schedule for schedule in shapes if _positions(launch, schedule) <= _ON_CHIP_LIMIT]
+    several = _has_passes(launch)
     for schedule in [schedule for schedule in found if not schedule.resident]:
         few = rows < 4 * cpu_costs.CORES * schedule.block
-        if several and schedule.lanes == launch.sweep and (few or launch.inner or length > _MOST_POSITIONS):
+        deep, by_parts = launch.inner and not schedule.channels, (launch.sweep, schedule.channels)
+        if several and schedule.lanes in by_parts and (few or deep or length > _MOST_POSITIONS):
             found.append(replace(schedule, split=schedule.tile, resident=True))
         elif few and length >= 64 * schedule.tile:
             found.append(replace(schedule, split=max(schedule.tile, min(length // 16, 1 << 15))))
@@ -116,7 +154,7 @@ def space(launch: Launch, sizes: Sizes, target: Target) -> list[Schedule]:
     if sum(cpu_costs.bytes_of(array, sizes) for array in written) >= _STREAMING_BYTES:
         able = [schedule for schedule in found if not (several and turned_arrays(launch, schedule))]
         found += [replace(schedule, streaming=True) for schedule in able]
-    return [*found] or [CpuSchedule(launch.sweep, _row_axes(launch, sizes)[0], tile=8)]
+    return found
 
 
 def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> Schedule:
@@ -134,6 +172,11 @@ def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> S
             f"`{name}` must be a power of two",
         )
     require(schedule.unroll in _UNROLLS, f"`unroll` must be one of {_UNROLLS}")
+    if named := schedule.channels:
+        require(named in launch.parallel or named[0] == "_", f"`channels` must be one of {[None, *launch.parallel]}")
+        channels = launch.channels  # Other arguments may have them elsewhere, or have too many.
+        along = (channels or launch.sweep) if schedule.lanes == named else schedule.lanes
+        schedule, launch = replace(schedule, lanes=along, channels=channels), launch.holding(channels, sizes)
     allowed = [launch.group.axis] if launch.group else [None, *launch.parallel]
     if schedule.rows not in allowed and (schedule.rows is None or schedule.rows.startswith("_")):
         # Batch axes are numbered, and other arguments may have fewer.
@@ -171,12 +214,12 @@ def _schedule_of(part: Launch, whole: Launch, sizes: Sizes, schedule: CpuSchedul
     if part.sweep == whole.sweep:
         return replace(schedule, split=0)
     across = schedule.lanes != whole.sweep
-    return CpuSchedule(
-        schedule.lanes if across else part.sweep, schedule.rows, schedule.block if across or part.linked else 1, 64
-    )
+    lanes, block = schedule.lanes if across else part.sweep, schedule.block if across or part.linked else 1
+    return CpuSchedule(schedule.channels or lanes, schedule.rows, block, 64, channels=schedule.channels)
 
 
 def _launches(launch: Launch, sizes: Sizes, schedule: CpuSchedule, target: Target) -> tuple[Launch, ...]:
+    launch = launch.holding(schedule.channels, sizes)
     if launch.group:
         others = volume(launch.parallel, sizes) // sizes[launch.group.axis]
         groups = bucket(-(-4 * cpu_costs.CORES // others))

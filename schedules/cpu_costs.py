@@ -169,6 +169,8 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         seen |= read | written
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
+    if tiling.woven and home == _MEMORY:  # Nothing fetches them ahead.
+        traffic *= 2
     if tiling.turned:
         crowded = staged and on_chip and _level(on_chip + sum(tile.values()))
         compute += 40 + (0.035 * sum(tile.values()) if crowded else 0)

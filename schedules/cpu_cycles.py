@@ -19,6 +19,7 @@ _LATENCY = 4  # Cycles from one arithmetic instruction to the next that needs it
 _LOAD, _STORE, _STEP = 0.3, 1.2, 2.7  # In instructions, as is the rest of a stage's work.
 _SCAN_CARRY = 16  # Taking the carry from one vector of a scan to the next.
 _OVERLAPPING_STEPS = 32  # The processor starts the next chain of steps before one this short has ended.
+_KNOWN_LANES = 0.55  # What is left of the work across channels whose number is compiled in, unless it rounds.
 _JOINING = 8  # Masks and the carry, for each register of joined rows.
 
 
@@ -103,7 +104,10 @@ def _stage_cycles(tiling: Tiling, stage: Stage, extents: Sizes, sizes: Sizes) ->
     waiting = 1 + min(0.6, arithmetic / 36) / registers
     # The next stage waits for the last results of this one.
     drain = 5 + 2.5 * math.sqrt(arithmetic)
-    step = max(chain, (work * registers * waiting + 1.5 * spilled + _STEP) / ISSUE) + across
+    issued = (work * registers * waiting + 1.5 * spilled + _STEP) / ISSUE
+    if stage.lane and stage.lane == tiling.schedule.channels and all(a.dtype != "bfloat16" for a in stage.arrays):
+        issued *= _KNOWN_LANES / waiting
+    step = max(chain, issued) + across
     return steps * step + lines * around + drain
 
 
@@ -165,7 +169,17 @@ def _turned_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
     return math.ceil(extents[stage.lane or ""] / width) * (length * step + 6 * in_runs)
 
 
+def _weave_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
+    """More than its instructions, as no arithmetic hides its loads."""
+    lane, channels = stage.lane or "", extents[tiling.schedule.channels or ""]
+    vectors = math.ceil(extents[lane] / tiling.width(stage)) * volume(stage.domain - {lane}, extents)
+    in_pieces = lane != tiling.launch.sweep and tiling.launch.sweep in stage.domain
+    return vectors * (16 if in_pieces else 5 + channels) / ISSUE + 10
+
+
 def nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
+    if isinstance(nest, Stage) and tiling.weaves(nest):
+        return _weave_cycles(tiling, nest, extents)
     if isinstance(nest, Stage) and tiling.turned:
         if (nest.lane, nest.serial) == (tiling.schedule.rows, tiling.launch.sweep):
             return _turned_cycles(tiling, nest, extents)

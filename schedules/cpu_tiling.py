@@ -11,7 +11,7 @@ from scanfold.schedules.cpu_chunks import CHUNKED_STRIP, CHUNKS, Chunks, chunks_
 from scanfold.schedules.cpu_pivots import SCALES, STRIP, STRIPS, Pivots, running_pivots
 from scanfold.schedules.launches import Launch, volume
 from scanfold.schedules.plan import bucket
-from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Scan, Stage, Transpose, Write, pipeline
+from scanfold.schedules.stages import Buffer, Keep, Pipeline, Reduce, Scan, Stage, Staging, Transpose, Write, pipeline
 from scanfold.schedules.steps import Schedule
 from scanfold.schedules.targets import Target
 
@@ -45,6 +45,7 @@ class CpuSchedule(Schedule):
     resident:   whether the tile holds a whole row, so that it is read once and costly values are kept between passes.
     split:      if not 0, the sweep is cut into parts of this length, which threads share.
     streaming:  whether results are written past the cache.
+    channels:   a short parallel axis that each block holds whole, as an inner axis. Its size is then compiled in.
     """
 
     lanes: str | None
@@ -55,6 +56,7 @@ class CpuSchedule(Schedule):
     resident: bool = False
     split: int = 0
     streaming: bool = False
+    channels: str | None = None
 
     @property
     def keeps_rows(self) -> bool:
@@ -89,16 +91,21 @@ class Overlap:
     saved: tuple[Buffer, ...]
 
 
+def _is_deep(launch: Launch, schedule: CpuSchedule) -> bool:
+    """Whether the program itself has inner axes."""
+    return bool(launch.inner) and not schedule.channels
+
+
 def has_chunks(launch: Launch, schedule: CpuSchedule, target: Target) -> bool:
     """Whether only the totals of `unroll` consecutive positions cross the lanes. With masks, that is cheap for all."""
     wide = schedule.lanes == launch.sweep and schedule.unroll >= LEAST_SIDE and schedule.tile >= _CHUNKED_TILE
-    return wide and not launch.inner and not target.masks_are_free
+    return wide and not _is_deep(launch, schedule) and not target.masks_are_free
 
 
 def has_short_columns(launch: Launch, schedule: CpuSchedule) -> bool:
     """Whether sums of rows across the lanes are a single run, which needs no wide total."""
     short = schedule.resident and schedule.lanes == schedule.rows is not None and schedule.tile <= RUN
-    plain = short and not (launch.scans or launch.inner or launch.group or launch.split or schedule.split)
+    plain = short and not (launch.scans or _is_deep(launch, schedule) or launch.group or launch.split or schedule.split)
     merges = ((fold.merge, launch.used_fields(fold)) for fold in launch.folds)
     return plain and all(is_well_conditioned(m, used) and (m.leader or not gains(m, used)) for m, used in merges)
 
@@ -117,7 +124,25 @@ class Tiling:
         schedule = self.schedule
         short = self._rows_a_vector > 1 or bool(self.turned) or has_short_columns(self.launch, schedule)
         lends = bool(schedule.lanes) and not (schedule.resident or schedule.streaming or self.launch.split)
-        return _pipeline(self.launch, schedule.rows, schedule.lanes, schedule.resident, short, lends)
+        lends, deep = lends and not self.woven, _is_deep(self.launch, schedule)
+        staging = Staging(schedule.rows, schedule.lanes, schedule.resident, short, lends, deep, self.woven)
+        return _pipeline(self.launch, staging)
+
+    @cached_property
+    def woven(self) -> frozenset[Array]:
+        """The arrays whose channels lie between the positions of the lanes' axis. They are copied to and from chip."""
+        launch, lanes, channels = self.launch, self.schedule.lanes, self.schedule.channels
+        ends = (lanes, channels), (lanes, launch.sweep, channels)
+
+        def is_woven(array: Array) -> bool:
+            on_chip = tuple(axis for axis in array.axes if axis in self.extents)
+            plain = dtypes.kind(array.dtype) != "complex" and not (array in launch.writes and launch.repeats(array))
+            return plain and array.unit == channels and any(on_chip[-len(end) :] == end for end in ends)
+
+        return frozenset(filter(is_woven, (*launch.reads, *launch.writes) if channels else ()))
+
+    def weaves(self, stage: Stage) -> bool:
+        return not self.woven.isdisjoint(stage.arrays)
 
     @cached_property
     def _plain_rows(self) -> bool:
@@ -141,7 +166,8 @@ class Tiling:
 
     def careful(self) -> "Tiling":
         """How a row is redone: by itself, with no vectors."""
-        return Tiling(self.launch.careful(), CpuSchedule(None, self.schedule.rows, tile=_CAREFUL_TILE), self.target)
+        alone = CpuSchedule(None, self.schedule.rows, tile=_CAREFUL_TILE, channels=self.schedule.channels)
+        return Tiling(self.launch.careful(), alone, self.target)
 
     @cached_property
     def extents(self) -> dict[str, int]:
@@ -337,7 +363,7 @@ class Tiling:
     def width(self, stage: Stage) -> int:
         if stage.lane is None:
             return 1
-        unroll = self.schedule.unroll if self.launch.sweep in stage.domain else 1
+        unroll = self.schedule.unroll if self.launch.sweep in stage.domain and not self.weaves(stage) else 1
         least = LEAST_SIDE if self.turned else 1
         return min(max(self.register_lanes * unroll, least), bucket(self.extents[stage.lane]))
 
@@ -364,6 +390,7 @@ class Tiling:
         if (
             not across
             or self.turned
+            or self.schedule.channels
             or stage.lane is None
             or volume(stage.domain - {sweep}, self.extents) <= self.width(stage)
         ):

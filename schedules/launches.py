@@ -50,6 +50,8 @@ class Launch:
     One that is `linked` does each unit of work as soon as the launch before it has done the same unit.
 
     The `turned` arrays have short rows, which a CPU transposes in registers. Carries are then no wider than elements.
+
+    `channels` is a short parallel axis that arrays are contiguous in, such as x, y and z. A CPU may hold it whole.
     """
 
     sweep: str
@@ -61,6 +63,7 @@ class Launch:
     redo: Redo | None = None
     linked: bool = False
     turned: tuple[Array, ...] = ()
+    channels: str | None = None
 
     @cached_property
     def roots(self) -> tuple[Node, ...]:
@@ -119,6 +122,11 @@ class Launch:
         values = list(roots)
         stores = tuple(replace(store, value=value) for store, value in zip(self.stores, values, strict=False))
         return replace(self, stores=stores, redo=self.redo and replace(self.redo, condition=values[-1]))
+
+    def holding(self, channels: str | None, sizes: Sizes) -> "Launch":
+        """The same launch with that parallel axis, if any, as its inner one."""
+        inner = ((channels, sizes[channels]),) if channels else self.inner
+        return replace(self, parallel=tuple(a for a in self.parallel if a != channels), inner=inner, channels=None)
 
     def careful(self) -> "Launch":
         """The launch that redoes a row."""

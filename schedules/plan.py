@@ -14,6 +14,7 @@ INNER_VOLUME_LIMIT = 4096  # The most inner positions that one value may have.
 NO_AXIS = "_"  # The sweep, of length 1, of a launch whose arrays have no axes.
 _GROUP_SPAN = 64  # Stands until a schedule chooses.
 GRADED = 128
+FEW_CHANNELS = 32  # Up to so many, their number may be compiled in.
 
 
 def bucket(size: int) -> int:
@@ -31,7 +32,9 @@ def grades(program: Program, sizes: Sizes) -> dict[str, int]:
 
 def _grade(size: int, always: bool) -> int:
     whole = bucket(size)
-    if size == whole or (whole > GRADED and not always):
+    if size == whole or (always and size <= FEW_CHANNELS):
+        return size
+    if whole > GRADED and not always:
         return whole
     return whole * (7 if 4 * size > 3 * whole or whole == 4 else 5) // 8
 
@@ -40,7 +43,15 @@ def plan(program: Program, sizes: Sizes) -> tuple[Launch, ...]:
     planner = _Planner(program, sizes)
     values = with_wide_nests([store.value for store in program.stores])
     planner.place([replace(store, value=value) for store, value in zip(program.stores, values, strict=True)])
-    return tuple(planner.launches)
+    few = {axis for axis in program.channels if 1 < sizes[axis] <= FEW_CHANNELS}
+    return tuple(_with_channels(launch, few) for launch in planner.launches)
+
+
+def _with_channels(launch: Launch, few: set[str]) -> Launch:
+    if not launch.folds or launch.inner or launch.group:
+        return launch
+    units = (array.unit for array in (*launch.reads, *launch.writes) if launch.sweep in array.axes)
+    return replace(launch, channels=next((axis for axis in units if axis in few and axis in launch.parallel), None))
 
 
 def is_sum(node: Node) -> bool:

@@ -119,37 +119,50 @@ class Pipeline:
         return found
 
 
-def pipeline(launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, lends: bool) -> Pipeline:
+@dataclass(frozen=True)
+class Staging:
     """
     rows:      the parallel axis that a block runs along.
     lanes:     the axis that scans put across the lanes. With None, all is scalar and every fold runs in order.
     resident:  whether one tile holds the whole sweep, so that later passes reuse what earlier ones computed.
     short:     whether it is too short for a carry to drift.
     lends:     whether a result's memory may hold a value between passes.
+    deep:      whether each element makes work along inner axes, so that arithmetic is the bound.
+    woven:     arrays that a stage of their own copies to or from a buffer, which has `lanes` as its last axis.
     """
-    return _Stager(launch, rows, lanes, resident, short, lends).run()
+
+    rows: str | None
+    lanes: str | None
+    resident: bool
+    short: bool
+    lends: bool
+    deep: bool
+    woven: frozenset[Array]
+
+
+def pipeline(launch: Launch, staging: Staging) -> Pipeline:
+    return _Stager(launch, staging).run()
 
 
 class _Stager:
-    def __init__(
-        self, launch: Launch, rows: str | None, lanes: str | None, resident: bool, short: bool, lends: bool
-    ) -> None:
-        self.turned, self.lends = frozenset(launch.turned), lends
-        self.launch, self.rows, self.lanes, self.resident, self.short = launch, rows, lanes, resident, short
+    def __init__(self, launch: Launch, staging: Staging) -> None:
+        self.launch, self.staging, self.turned = launch, staging, frozenset(launch.turned)
+        self.rows, self.lanes, self.resident = staging.rows, staging.lanes, staging.resident
         self.inner = frozenset(axis for axis, _ in launch.inner)
-        self.order = (*([rows] if rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
+        self.order = (*([self.rows] if self.rows else []), *(axis for axis, _ in launch.inner), launch.sweep)
         self.once: list[Stage | Transpose] = []
         self.tile: list[Stage | Transpose] = []
         self.makers: dict[Node, Stage] = {}  # The stage that has each value in its registers, or that finishes it.
         self.kept: dict[Node, list[tuple[Buffer, Stage | Transpose]]] = {}
         self.copies: set[Stage | Transpose] = set()  # Those that bring inputs on chip. They lead their bodies.
+        self.weavers: set[Stage] = set()  # They take no other job.
         self.taken: set[Node] = set()  # Cheap values that are stored all the same.
         self.carries: dict[Fold, dict[int, Buffer]] = {}
 
     def run(self) -> Pipeline:
         launch, items = self.launch, list[Stage | Transpose | Sweep]()
         checkpoints: dict[Fold, dict[int, Buffer]] = {}
-        for trip in with_loan(launch, passes(launch)) if self.lends else passes(launch):
+        for trip in with_loan(launch, passes(launch)) if self.staging.lends else passes(launch):
             for fold in launch.folds:
                 if fold in (*trip.carried, *trip.replayed) and fold not in self.carries:
                     self._fold(fold)
@@ -191,10 +204,21 @@ class _Stager:
             last = self.rows
         return Buffer(dtype, tuple(sorted(axes, key=lambda axis: axis == last)))
 
+    def _woven_buffer(self, dtype: str, array: Array) -> Buffer:
+        """In the array's order, but for the lanes."""
+        axes = sorted((axis for axis in array.axes if axis in self.order), key=lambda axis: axis == self.lanes)
+        return Buffer(dtype, tuple(axes))
+
     def _write(self, store: Store) -> None:
         node, domain, unit = store.value, self._chip(store.array.axes), store.array.unit
         if self.launch.sums(store) and self.rows:
             node = total("add", node, [self.rows])
+        if store.array in self.staging.woven:
+            self._fill(buffer := self._woven_buffer(node.dtype, store.array), node)
+            copy = Stage(domain, self.lanes, self.lanes, jobs=[Write(store, node)], sources={node: buffer})
+            self._body(domain).append(copy)
+            self.weavers.add(copy)
+            return
         unit = self.rows if store.array in self.turned else unit
         if unit in domain and (maker := self._sole_maker(node, domain)) and maker.lane != unit:
             self._place([node], domain, lane=maker.lane)  # So that one value is transposed, and not its operands.
@@ -232,9 +256,9 @@ class _Stager:
         elements = {index: fold.elements[index] for index in (merge.closure(used) if tree else sorted(read))}
         nodes = (*elements.values(), *(fold.initial[index] for index in live))
         domain = self._chip(axis for node in nodes for axis in node.axes) | {fold.axis}
-        wide = algebra.accumulating(merge) if fold.axis == sweep and not self.short else frozenset()
+        wide = algebra.accumulating(merge) if fold.axis == sweep and not self.staging.short else frozenset()
         # With inner axes arithmetic is the bound, and what decays does not drift. A part's own product needs the range.
-        if domain & self.inner and not tree and not self.launch.split:
+        if self.staging.deep and domain & self.inner and not tree and not self.launch.split:
             wide = frozenset(index for index in wide if not algebra.gains(merge, [index]))
         after = self._needs([fold.initial[index] for index in live], domain - {fold.axis}) if fold.axis != sweep else []
         if unordered:
@@ -323,6 +347,8 @@ class _Stager:
             stage = body[index]
             if not isinstance(stage, Stage) or stage.domain != domain or (required and stage.lane != chosen):
                 continue
+            if stage in self.weavers:
+                continue
             # A scan across the lanes and a costly function do not fit the registers together.
             if (across_lanes and any(map(is_costly, stage.nodes))) or (costly and stage.scans_across_lanes):
                 continue
@@ -350,7 +376,7 @@ class _Stager:
         for node in walk(roots, set(needs).__contains__):
             rank = self.launch.sweep in node.axes, len(self._chip(node.axes))
             if isinstance(node, Input):
-                offers.append((*rank, True, node.array.unit))
+                offers.append((*rank, True, self.lanes if node.array in self.staging.woven else node.array.unit))
             elif node in needs and node in self.makers:
                 offers.append((*rank, False, self.makers[node].lane))
             elif node in needs and self.kept[node][0][0].axes:
@@ -379,11 +405,13 @@ class _Stager:
         converted = node.array.dtype in dtypes.HALVES and reader.lane not in domain and self.launch.sweep in domain
         transposed = gathered and reader.lane != unit and unit in domain
         again = domain < reader.domain or (self.resident and gathered and reader.lane != unit)
-        if self.lanes is None or node.array in self.turned or not (transposed or ((gathered or converted) and again)):
+        woven = node.array in self.staging.woven
+        pays = woven or transposed or ((gathered or converted) and again)
+        if self.lanes is None or node.array in self.turned or not pays:
             return False
         if node not in self.kept:
-            lane = unit if unit in domain else reader.lane if gathered else self.launch.sweep
-            buffer = self._buffer(node.dtype, domain, lane)
+            lane = self.lanes if woven else unit if unit in domain else reader.lane if gathered else self.launch.sweep
+            buffer = self._woven_buffer(node.dtype, node.array) if woven else self._buffer(node.dtype, domain, lane)
             stage = Stage(domain, lane, lane, jobs=[Keep(node, buffer)], nodes={node: None})
             self._body(domain).insert(0, stage)
             self.kept[node] = [(buffer, stage)]

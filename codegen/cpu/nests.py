@@ -12,6 +12,7 @@ from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.packs import in_packs
 from scanfold.codegen.cpu.places import Arrays, Point, Scratch
 from scanfold.codegen.cpu.turns import in_turns
+from scanfold.codegen.cpu.weaves import weave
 from scanfold.codegen.expressions import State as Fields
 from scanfold.codegen.lanes import doublings
 from scanfold.dsl.ir import Merge
@@ -57,6 +58,9 @@ class Nests:
             return
         if self.tiling.turns(stage):
             in_turns(self, stage)
+            return
+        if self.tiling.weaves(stage):
+            weave(self, stage, partial(self._walk, stage))
             return
         if strip is None:
             self._walk(stage)

@@ -8,6 +8,7 @@ from scanfold.backward import backward_call
 from scanfold.dsl.ir import is_map
 from scanfold.schedules import hazards, stages, targets
 from scanfold.schedules.choice import Choices
+from scanfold.schedules.cpu_tiling import Tiling
 from scanfold.schedules.passes import passes
 from scanfold.schedules.plan import grades
 
@@ -71,8 +72,7 @@ def test_folds_along_two_long_axes_go_through_a_workspace():
 )
 def test_the_default_schedule_takes_one_exp_an_element(kernel, shapes):
     (step,) = choices(kernel, *shapes)[0].solve().steps
-    schedule = step.schedule
-    nests = stages.pipeline(step.launch, schedule.rows, schedule.lanes, schedule.resident, False, frozenset()).nests
+    nests = Tiling(step.launch, step.schedule, targets.host()).pipeline.nests
     nodes = [node for nest in nests if isinstance(nest, stages.Stage) for node in nest.nodes]
     assert sum(is_map(node, "exp", "fexp", "fexp2") for node in nodes) == 1
 

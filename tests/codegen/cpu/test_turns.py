@@ -82,6 +82,15 @@ def test_the_bits_do_not_depend_on_gaps_or_on_the_place_of_a_row(target):
     np.testing.assert_array_equal(compiled(a[7:], b[7:]), expected[7:])
 
 
+@pytest.mark.parametrize("reverse", [False, slow(True)])
+@pytest.mark.parametrize("target", CPUS, ids=str)
+def test_flags_are_turned_too(target, reverse):
+    (a, b), reset = pair(300, 21, dtype=np.float32), normal(300, 21, seed=2) > 1
+    options = {"reset": reset, "reverse": reverse}
+    compiled = turned(sf.ops.linear_recurrence, a, b, tile=32, rows="_0", target=target, **options)
+    assert_close(compiled(a, b, **options), sf.ops.linear_recurrence.reference(a, b, **options))
+
+
 def test_nothing_is_written_around_the_rows():
     x = np.round(normal(304, 21) * 9)
     compiled, memory = turned(sf.ops.cumsum, x, tile=32, rows="_0"), np.full((306, 21), 7, np.float32)
