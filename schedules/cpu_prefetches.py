@@ -14,7 +14,8 @@ from scanfold.schedules.cpu_pivots import STRIP
 from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
 
-_STREAM_AHEAD = 2048  # Bytes.
+_STREAM_AHEAD = 2048  # Bytes, or if that is more so many registers: their loops go through memory faster.
+_REGISTERS_AHEAD = 48
 _CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the next one.
 
 
@@ -101,10 +102,10 @@ def _walker(tiling: Tiling, stages: Sequence[Stage], array: Array) -> Stage | No
 
 
 def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
-    sweep, distance = tiling.launch.sweep, _STREAM_AHEAD // dtypes.itemsize(array.dtype)
+    ahead = max(_STREAM_AHEAD, _REGISTERS_AHEAD * tiling.target.vector_bytes)
+    sweep, distance = tiling.launch.sweep, ahead // dtypes.itemsize(array.dtype)
     if stage.lane != sweep:
-        rows = distance // tiling.extents[stage.lane or sweep] if tiling.schedule.streaming else 0
-        distance = max(tiling.strip(stage) or 2, 2, rows)
+        distance = max(tiling.strip(stage) or 2, 2, distance // tiling.extents[stage.lane or sweep])
     elif tiling.in_chunks(stage):  # The current strip has been read by then.
         distance = max(distance, CHUNKED_STRIP)
     return Prefetch(stage, array, sweep, -distance if stage.reverse else distance)

@@ -28,6 +28,17 @@ def cumsum(x, out):
 
 
 @compiled
+def cumsum_in_the_middle(x, out):
+    for batch in prange(x.shape[0]):
+        for d in range(x.shape[2]):
+            out[batch, 0, d] = x[batch, 0, d]
+        for t in range(1, x.shape[1]):
+            values, before, now = x[batch, t], out[batch, t - 1], out[batch, t]
+            for d in range(x.shape[2]):
+                now[d] = before[d] + values[d]
+
+
+@compiled
 def cumprod(x, out):
     for row in prange(x.shape[0]):
         total = x.dtype.type(1)

@@ -61,6 +61,10 @@ logcumsumexp = partial(
 )
 
 
+def cumsum_in_the_middle(*shape: int) -> Row:
+    return replace(cumsum(shape, axis=1), numba=loops.cumsum_in_the_middle)
+
+
 def cross_entropy(rows: int, classes: int) -> Row:
     arguments, on_torch = (("n", (rows, classes)), ("l", (rows,))), partial(F.cross_entropy, reduction="none")
     return Row("cross_entropy", ops.cross_entropy, arguments, on_torch, (peers.jax_cross_entropy,), target=2)

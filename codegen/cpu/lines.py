@@ -287,7 +287,7 @@ class Line:
         for axis in launch.repeats(array):
             first &= nests.arrays.position(axis, Point()).equals(0)
         with machine.unless_known(first):
-            nests.arrays.store(array, parts, point, nests.tiling.streams(array))
+            nests.arrays.store(array, parts, point, nests.tiling.streams(array), Input(array) in self.stage.nodes)
 
     def _padded(self, job: Scan | Reduce, elements: Fields, point: Point) -> Fields:
         """The lanes past the end of the folded axis hold the identity."""

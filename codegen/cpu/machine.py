@@ -280,11 +280,12 @@ class Memory:
             return machine.select(mask, Value(machine, load, self.dtype, lanes), 0).held()
         return self._load_pieces(machine.operand(offset).held(), lanes, count)
 
-    def store(self, offset: Value | int, value: Value, count: Value | None = None) -> None:
+    def store(self, offset: Value | int, value: Value, count: Value | None = None, in_place: bool = False) -> None:
+        """`in_place` says that what follows is read next. That would wait for a masked store which spans it."""
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
         if count is None or value.lanes == 1:
             machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
-        elif machine.target.masks_are_free:
+        elif machine.target.masks_are_free and count.known is None and not in_place:
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:

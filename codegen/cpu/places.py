@@ -144,8 +144,10 @@ class Arrays:
             loaded = memory.gather(offset.held(), stride, point.width, point.count)
         return self.arithmetic.from_memory(loaded, array.dtype).held()
 
-    def store(self, array: Array, parts: Mapping[Part, Value], point: Point, streaming: bool = False) -> None:
-        """With `streaming`, whole aligned vectors go past the cache."""
+    def store(
+        self, array: Array, parts: Mapping[Part, Value], point: Point, streaming: bool = False, in_place: bool = False
+    ) -> None:
+        """With `streaming`, whole aligned vectors go past the cache. For `in_place`, see `Memory.store`."""
         machine, memory, width = self.machine, self._memories[array], point.width
         values = {
             part: self.arithmetic.to_memory(value, array.dtype).to(memory.dtype).spread(width).held()
@@ -163,7 +165,7 @@ class Arrays:
             count = None if count is None else count * 2
         offset = self._offset(array, part, point).held()
         if not streaming or count is not None or value.lanes * dtypes.itemsize(value.dtype) % STREAM_BYTES:
-            memory.store(offset, value, count)
+            memory.store(offset, value, count, in_place)
             return
         with machine.when(self.can_stream(array, memory.address(offset))):
             memory.stream(offset, value)
