@@ -16,6 +16,7 @@ from scanfold.schedules.stages import Stage, Sweep, Write
 
 _STREAM_AHEAD = 2048  # Bytes, or if that is more so many registers: their loops go through memory faster.
 _REGISTERS_AHEAD = 48
+_WIDE_ROW = 8192  # Bytes. A scan's states take room too, so half of that is wide for one whose arrays are in cache.
 _CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the next one.
 
 
@@ -69,12 +70,13 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
         if stage := _walker(tiling, stages, array):
             readers = (s for s in stages if any(isinstance(n, Input) and n.array == array for n in s.nodes))
             alone, in_strips = len(stages) == 1, axis == launch.sweep and tiling.strip(stage)
+            in_order = stage.lane == launch.sweep or _is_wide(tiling, stage, array)
             if launch.linked and launch.split and array not in left:
                 yield Prefetch(stage, array, launch.sweep, launch.split.span, in_chain=True)
             elif tiling.pivots and stage is tiling.pivots.summing:
                 yield Prefetch(stage, array, launch.sweep, 2 * STRIP)
                 yield from (_just_ahead(tiling, s, array) for s in readers if s not in (stage, tiling.pivots.lead))
-            elif (alone and stage.lane == launch.sweep) or (in_strips and (alone or stage.reverse is not None)):
+            elif (alone and in_order) or (in_strips and (alone or stage.reverse is not None)):
                 yield _just_ahead(tiling, stage, array)
             elif tiling.overlap and schedule.tile * dtypes.itemsize(array.dtype) >= _CROWDING:
                 yield from (_just_ahead(tiling, reader, array) for reader in readers if reader.lane == launch.sweep)
@@ -101,7 +103,18 @@ def _walker(tiling: Tiling, stages: Sequence[Stage], array: Array) -> Stage | No
     return max(walkers, key=lambda stage: (len(stage.domain), operations(stage)), default=None)
 
 
+def _is_wide(tiling: Tiling, stage: Stage, array: Array) -> bool:
+    """Whether a stage goes in memory order through rows so long that the next ones would flood the first cache."""
+    schedule, scans = tiling.schedule, stage.reverse is not None
+    if stage.lane != schedule.rows or tiling.strip(stage) != 1 or (stage.reverse and schedule.streaming):
+        return False
+    least = _WIDE_ROW // 2 if scans and not schedule.streaming else _WIDE_ROW
+    return schedule.block * dtypes.itemsize(array.dtype) >= least
+
+
 def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
+    if _is_wide(tiling, stage, array):
+        return Prefetch(stage, array, stage.lane or "", _STREAM_AHEAD // dtypes.itemsize(array.dtype))
     ahead = max(_STREAM_AHEAD, _REGISTERS_AHEAD * tiling.target.vector_bytes)
     sweep, distance = tiling.launch.sweep, ahead // dtypes.itemsize(array.dtype)
     if stage.lane != sweep:
