@@ -219,6 +219,8 @@ class Machine(Builder):
         return Value(self, nodes.Ramp(start.expr, self.const(1, start.dtype).expr, lanes), start.dtype, lanes)
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
+        if count.known is not None and self.target.masks_are_free:  # LLVM would add a slow `vexpand` to a load.
+            count = self.opaque(count)
         return (self.ramp(self.const(0, "int32"), lanes) < count.to("int32")).held("mask")
 
     def any(self, flags: Value) -> Value:
@@ -285,7 +287,7 @@ class Memory:
         machine, index, value = self.machine, self._index(offset, value.lanes), value.to(self.dtype)
         if count is None or value.lanes == 1:
             machine.emit(tirx.BufferStore(self.buffer, value.expr, [index]))
-        elif machine.target.masks_are_free and count.known is None and not in_place:
+        elif machine.target.masks_are_free and not in_place:
             mask = machine.first_lanes(count, value.lanes)
             machine.emit(tirx.Evaluate(tirx.op.masked_store(self.buffer, value.expr, index, mask.expr)))
         else:
