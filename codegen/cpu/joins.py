@@ -21,20 +21,39 @@ from scanfold.schedules.cpu_joins import EVEN_ROW, Join
 from scanfold.schedules.stages import Scan, Stage
 
 _NEVER = 1 << 30
+_LONG_ROW = 64
 
 
 def can_join(nests: Nests, join: Join) -> Value:
     axis, sweep = nests.tiling.schedule.rows or "", nests.tiling.launch.sweep
-    pays = (nests.extent[sweep] <= join.longest) | (nests.arrays.streams_all & join.streams)
+    pays = (nests.extent[sweep] <= join.longest) | (_streams(nests) & join.streams)
     dense = (nests.arrays.is_dense(array, axis, sweep) for array in join.arrays)
     return reduce(operator.and_, dense, pays & (nests.extent[sweep] % EVEN_ROW > 0)).held()
 
 
+def _streams(nests: Nests) -> Value:
+    """All or nothing. A run ends in part of a line, which is slow to stream, so short rows begin later."""
+    arrays = nests.arrays
+    return arrays.streams_runs | (arrays.streams_all & (nests.extent[nests.tiling.launch.sweep] >= _LONG_ROW))
+
+
 def joined_rows(nests: Nests, join: Join) -> Value:
     """Gives how many rows of the block are done: those of whole runs, or none if the checks have found something."""
+    machine, arrays = nests.arithmetic.builder, nests.arrays
+    cached = replace(nests, arrays=arrays.cached())
+    if not join.streams:
+        return _run(cached, join)
+    done = machine.variable(machine.const(0, "int64"), "done")
+    with machine.when(_streams(nests)):
+        done.set(_run(replace(nests, arrays=arrays.joined()), join))
+    with machine.otherwise():
+        done.set(_run(cached, join))
+    return done.get()
+
+
+def _run(nests: Nests, join: Join) -> Value:
     machine, tiling, stage = nests.arithmetic.builder, nests.tiling, join.stage
     axis, sweep, width = tiling.schedule.rows or "", tiling.launch.sweep, tiling.register_lanes
-    nests = replace(nests, arrays=nests.arrays.joined()) if join.streams else nests
     lanes = VectorLanes(machine, width, join.runs)
     watch, reverse = Watch(nests, stage, lanes, machine.const(width, "int64")), bool(stage.reverse)
     carries = {

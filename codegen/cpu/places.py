@@ -100,6 +100,12 @@ class Arrays:
         dense._has_ends = False
         return dense
 
+    def cached(self) -> "Arrays":
+        """The same arrays, with nothing written past the cache."""
+        plain = copy.copy(self)
+        plain._streamed_eighths = self.machine.const(0, "int64")
+        return plain
+
     def stride(self, array: Array, axis: str) -> Value:
         return self._strides[array, axis]
 
