@@ -67,9 +67,11 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
     """Schedules with every choice made but for splitting and streaming."""
     register, length = target.vector_bytes // 4, sizes[launch.sweep]
     whole, several = _whole_tile(length), _has_passes(launch)
+    # Only a resident sweep is known to be short, and going backward that decides what to fetch ahead.
+    stays = length <= BAND and not launch.inner and any(fold.reverse for fold in launch.scans)
 
     def tiles(candidates: tuple[int, ...]) -> list[tuple[int, bool]]:
-        shorter = [(tile, False) for tile in candidates if tile < length]
+        shorter = [(tile, False) for tile in candidates if tile < length and not stays]
         return shorter + ([(whole, True)] if whole and (several or whole <= 4 * max(candidates)) else [])
 
     for rows in _row_axes(launch, sizes):

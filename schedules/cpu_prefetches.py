@@ -5,11 +5,12 @@ instead of idling until the stage that touches the array.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input
 from scanfold.schedules.cpu_chunks import CHUNKED_STRIP
+from scanfold.schedules.cpu_cycles import held
 from scanfold.schedules.cpu_pivots import STRIP
 from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
@@ -17,6 +18,7 @@ from scanfold.schedules.stages import Stage, Sweep, Write
 _STREAM_AHEAD = 2048  # Bytes, or if that is more so many registers: their loops go through memory faster.
 _REGISTERS_AHEAD = 48
 _WIDE_ROW = 8192  # Bytes. A scan's states take room too, so half of that is wide for one whose arrays are in cache.
+_SHORT_SWEEP = 16384  # Bytes.
 _CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the next one.
 
 
@@ -29,6 +31,7 @@ class Prefetch:
     axis: str
     distance: int
     in_chain: bool = False  # Whether that is a part, and counts as often as the thread's next part is ahead.
+    covering: int = 0  # If not 0, the distance along the sweep instead, where the block turns out to have every column.
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
@@ -80,6 +83,9 @@ def _inputs(tiling: Tiling, stages: Sequence[Stage], reverse: bool) -> Iterator[
                 yield _just_ahead(tiling, stage, array)
             elif tiling.overlap and schedule.tile * dtypes.itemsize(array.dtype) >= _CROWDING:
                 yield from (_just_ahead(tiling, reader, array) for reader in readers if reader.lane == launch.sweep)
+            elif alone and axis == stage.lane:
+                near = _just_ahead(tiling, stage, array)
+                yield Prefetch(stage, array, axis, distance, covering=near.covering or near.distance)
             elif axis in array.axes:
                 yield Prefetch(stage, array, axis, distance)
 
@@ -121,4 +127,11 @@ def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
         distance = max(tiling.strip(stage) or 2, 2, distance // tiling.extents[stage.lane or sweep])
     elif tiling.in_chunks(stage):  # The current strip has been read by then.
         distance = max(distance, CHUNKED_STRIP)
-    return Prefetch(stage, array, sweep, -distance if stage.reverse else distance)
+    along = Prefetch(stage, array, sweep, -distance if stage.reverse else distance)
+    across = stage.lane == tiling.schedule.rows
+    sweep_bytes = held(array, tiling.extents) // (1 if across else tiling.schedule.block)
+    if not (stage.reverse and tiling.schedule.resident and sweep_bytes <= _SHORT_SWEEP):
+        return along
+    # What lies before a short sweep is done already. The next one lies after it, unless other columns come first.
+    onward = tiling.schedule.tile + distance
+    return replace(along, covering=onward) if across else replace(along, distance=onward)

@@ -248,6 +248,12 @@ class Line:
         tiling, sweep = self.nests.tiling, self.nests.tiling.launch.sweep
         if wanted.array in tiling.turned:  # In memory order, supposing that the rows follow each other.
             point = point.moved(sweep, point.at[sweep] * point.width)
+        if wanted.covering:
+            covers = self.nests.arrays.sizes[tiling.schedule.rows or ""] <= tiling.schedule.block
+            for axis, distances in ((wanted.axis, (0, wanted.distance)), (sweep, (wanted.covering, 0))):
+                distance = self.machine.select(covers, *map(self.machine.operand, distances))
+                point = point.moved(axis, distance + point.at.get(axis, 0))
+            return point
         times = self.machine.words.load(Frame.AHEAD) if wanted.in_chain else self.machine.const(1, "int64")
         return point.moved(wanted.axis, times * wanted.distance + point.at.get(wanted.axis, 0))
 
