@@ -14,8 +14,9 @@ from scanfold.schedules.cpu_cycles import held
 from scanfold.schedules.cpu_pivots import STRIP
 from scanfold.schedules.cpu_tiling import Tiling, operations
 from scanfold.schedules.stages import Stage, Sweep, Write
+from scanfold.schedules.targets import Target
 
-_STREAM_AHEAD = 2048  # Bytes, or if that is more so many registers: their loops go through memory faster.
+_STREAM_AHEAD = 2048  # Bytes.
 _REGISTERS_AHEAD = 48
 _WIDE_ROW = 8192  # Bytes. A scan's states take room too, so half of that is wide for one whose arrays are in cache.
 _SHORT_SWEEP = 16384  # Bytes.
@@ -32,6 +33,11 @@ class Prefetch:
     distance: int
     in_chain: bool = False  # Whether that is a part, and counts as often as the thread's next part is ahead.
     covering: int = 0  # If not 0, the distance along the sweep instead, where the block turns out to have every column.
+
+
+def bytes_ahead(target: Target) -> int:
+    """How early a plain stream is fetched. Loops of wide registers go through memory faster."""
+    return max(_STREAM_AHEAD, _REGISTERS_AHEAD * target.vector_bytes)
 
 
 def prefetches(tiling: Tiling) -> list[Prefetch]:
@@ -121,8 +127,7 @@ def _is_wide(tiling: Tiling, stage: Stage, array: Array) -> bool:
 def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
     if _is_wide(tiling, stage, array):
         return Prefetch(stage, array, stage.lane or "", _STREAM_AHEAD // dtypes.itemsize(array.dtype))
-    ahead = max(_STREAM_AHEAD, _REGISTERS_AHEAD * tiling.target.vector_bytes)
-    sweep, distance = tiling.launch.sweep, ahead // dtypes.itemsize(array.dtype)
+    sweep, distance = tiling.launch.sweep, bytes_ahead(tiling.target) // dtypes.itemsize(array.dtype)
     if stage.lane != sweep:
         distance = max(tiling.strip(stage) or 2, 2, distance // tiling.extents[stage.lane or sweep])
     elif tiling.in_chunks(stage):  # The current strip has been read by then.

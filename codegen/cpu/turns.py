@@ -11,13 +11,12 @@ from scanfold.codegen.cpu.lines import Line
 from scanfold.codegen.cpu.places import Arrays, Point
 from scanfold.dsl import dtypes
 from scanfold.dsl.ir import Array, Input, Node, Part
+from scanfold.schedules.cpu_prefetches import bytes_ahead
 from scanfold.schedules.cpu_tiling import CACHE_LINE
 from scanfold.schedules.stages import Stage, Write
 
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
-
-_EARLY = 2048  # Bytes. The last lane needs its first piece at once, so that must be fetched with time to spare.
 
 
 def in_turns(nests: Nests, stage: Stage) -> None:
@@ -96,7 +95,9 @@ class Turned(Line):
     def _fetch(self, addresses: Mapping[Array, Value], leads: Mapping[int, Value]) -> None:
         for wanted in self.prefetches:
             size = dtypes.itemsize(wanted.array.dtype)
-            start = addresses[wanted.array] + leads[wanted.distance] * size + (_EARLY if wanted.distance else 0)
+            # The last lane needs its first piece at once, so that must be fetched with time to spare.
+            early = bytes_ahead(self.machine.target) if wanted.distance else 0
+            start = addresses[wanted.array] + leads[wanted.distance] * size + early
             self._move(wanted.array, start, self.side * self.width * size)
 
     def _move(self, array: Array, start: Value, size: int) -> None:
