@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING
 
 from scanfold.codegen.builder import Value
 from scanfold.codegen.cpu.places import Point
-from scanfold.schedules.cpu_tiling import LEAST_SIDE
-from scanfold.schedules.stages import Keep, Stage
+from scanfold.dsl import dtypes
+from scanfold.schedules.cpu_tiling import CACHE_LINE, LEAST_SIDE
+from scanfold.schedules.stages import Keep, Stage, Sweep
 
 if TYPE_CHECKING:
     from scanfold.codegen.cpu.nests import Nests
+
+_AHEAD = 8192  # Bytes.
 
 
 def weave(nests: Nests, stage: Stage, by_lanes: Callable[[], None]) -> None:
@@ -36,6 +39,8 @@ class _Weaver:
         self.buffer = job.buffer if isinstance(job, Keep) else next(iter(stage.sources.values()))
         self.lane, self.width, self.sweep = stage.lane or "", tiling.width(stage), tiling.launch.sweep
         self.streams = tiling.streams(self.array)
+        sweeps = (item for item in tiling.pipeline.items if isinstance(item, Sweep) and stage in item.body)
+        self.backward = not tiling.schedule.resident and any(sweep.reverse for sweep in sweeps)
         ((self.channel, self.channels),) = tiling.launch.inner
         later = self.array.axes[self.array.axes.index(self.lane) + 1 :]
         self.deep = self.sweep in later
@@ -71,6 +76,13 @@ class _Weaver:
             }
         return Point(at | place, self.lane, self.width)
 
+    def _fetch(self, point: Point, count: int) -> None:
+        """Asks for so many elements, about a block ahead of a point."""
+        if not self.streams:
+            start = self.nests.arrays.address(self.array, point).held() + (-_AHEAD if self.backward else _AHEAD)
+            for line in range(0, count * dtypes.itemsize(self.array.dtype), CACHE_LINE):
+                self.machine.prefetch(start + line)
+
     def _shuffle(self, at: dict[str, Value]) -> None:
         """The runs of all lanes make a few whole vectors."""
         machine, arrays, scratch, width, count = (
@@ -81,6 +93,7 @@ class _Weaver:
             self.channels,
         )
         places = [Point(at | {self.channel: machine.operand(k * width)}, self.channel, width) for k in range(count)]
+        self._fetch(places[0], count * width)
         if self.reads:
             loaded = [arrays.load(self.array, None, place) for place in places]
             for k in range(count):
@@ -97,6 +110,7 @@ class _Weaver:
         lanes = ({self.lane: at[self.lane] + lane, self.channel: start} for lane in range(self.width))
         places = [Point(at | own, self.channel, LEAST_SIDE) for own in lanes]
         kept = [self._kept(at, start + k) for k in range(LEAST_SIDE)]
+        self._fetch(Point(at | {self.channel: start * self.width}), LEAST_SIDE * self.width)
         if self.reads:
             columns = machine.columns([arrays.load(self.array, None, place) for place in places])
             for place, column in zip(kept, columns, strict=True):
