@@ -17,6 +17,7 @@ from scanfold.schedules.cpu_joins import join
 from scanfold.schedules.cpu_loans import is_costly
 from scanfold.schedules.cpu_tiling import BAND, CACHE_LINE, Tiling, operations
 from scanfold.schedules.launches import Launch, Sizes, volume
+from scanfold.schedules.passes import passes
 from scanfold.schedules.plan import bucket
 from scanfold.schedules.stages import Stage, Sweep, Write
 from scanfold.schedules.steps import Estimate
@@ -35,6 +36,7 @@ _MISS_BYTES = 5 * CACHE_LINE  # What starting a new run of memory costs.
 _BAD_LOAN = 5
 _FAR_LOAN = 1.6  # For parts of a row that fills the last cache: a second float32 exp costs less than their second trip.
 _SHORT_COLUMN = 512
+_CROWDED_BLOCK = 4096
 _FEW_STEPS = 4
 _SLOW_OPERATIONS = 20
 _OVERLAP = 0.65  # The share of the shorter of arithmetic and traffic that the longer does not hide.
@@ -58,6 +60,13 @@ def streamed_eighths(arrays: Sequence[Array], sizes: Sizes) -> int:
 
 def _level(footprint: float) -> int:
     return next(level for level, size in enumerate(CACHE_BYTES) if footprint <= size)
+
+
+def _home(tiling: Tiling, sizes: Sizes) -> int:
+    """The level that holds a launch's arrays. Each core keeps its share in a second cache of its own."""
+    total = sum(bytes_of(array, sizes) for array in (*tiling.launch.reads, *tiling.launch.writes))
+    shared = total <= CACHE_BYTES[1] * min(unit_count(tiling, sizes), CORES)
+    return min(_level(total), 1) if shared else _level(total)
 
 
 def _touched(sweep: Sweep) -> tuple[set[Array], set[Array]]:
@@ -130,7 +139,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         axis: min(extent, length if axis == launch.sweep else sizes[axis]) for axis, extent in tiling.extents.items()
     }
     tiles, whole = math.ceil(length / extents[launch.sweep]), extents | {launch.sweep: length}
-    home = _level(sum(bytes_of(array, sizes) for array in (*launch.reads, *launch.writes)))
+    home = _home(tiling, sizes)
     on_chip = sum(held(buffer, extents) for buffer in tiling.pipeline.buffers)
     compute = (150 if launch.split else 30) + tiles * on_chip * _BUFFER_CYCLES[_level(on_chip)]
     # Where there are several stages, what is fetched ahead must stay in cache until its turn.
@@ -169,7 +178,7 @@ def _unit_cost(tiling: Tiling, sizes: Sizes) -> tuple[float, float, float]:
         seen |= read | written
     if along and not schedule.resident and sum(isinstance(item, Sweep) for item in tiling.pipeline.items) > 1:
         compute += (1 - _OVERLAP) * min(compute, traffic)  # One pass waits for memory, and the next leaves it idle.
-    if tiling.woven and home == _MEMORY:  # Nothing fetches them ahead.
+    if tiling.woven and home == _MEMORY:  # They are fetched in bursts, between the stages that compute.
         traffic *= 2
     if tiling.turned:
         crowded = staged and on_chip and _level(on_chip + sum(tile.values()))
@@ -209,12 +218,26 @@ def _error_of_parts(tiling: Tiling) -> float:
     return 1.25 if not busy else 1.06 if schedule.streaming or schedule.tile < BAND else 0.95
 
 
+def _error_of_avx512(tiling: Tiling, sizes: Sizes, size: int) -> float:
+    """Its arithmetic leaves less time to hide what is out of memory order. `size` is that of all arrays."""
+    launch, schedule = tiling.launch, tiling.schedule
+    if tiling.turned:
+        return 1.1 if launch.scans and 2 * size > CACHE_BYTES[_MEMORY - 1] else 1
+    if schedule.lanes != schedule.rows:
+        return 1
+    crowds = schedule.block >= _CROWDED_BLOCK and len(passes(launch)) > 1
+    return (1.25 if crowds else 1) * (1.2 if not schedule.resident and launch.length(sizes) <= BAND else 1)
+
+
 def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimate:
     seconds = computing = waiting = moved = 0.0
     for tiling in tilings:
         compute, traffic, size = _unit_cost(tiling, sizes)
         units, each = unit_count(tiling, sizes), _blocks_a_unit(tiling, sizes) * _seconds(compute, traffic)
-        uneven = 1 / 4 if units > CORES else 1 / 16  # The real count may be anywhere down to half of this one.
+        # The real count of rows may be anywhere down to half of this one.
+        uneven = (
+            1 / 4 if units > CORES or (tiling.schedule.block > 1 and tiling.schedule.lanes == launch.sweep) else 1 / 16
+        )
         together = (math.ceil(units / CORES) + uneven) * each + THREAD_SECONDS
         seconds += min(units * each, together) + _LAUNCH_CYCLES / _HERTZ
         blocks = units * _blocks_a_unit(tiling, sizes)
@@ -226,6 +249,7 @@ def estimate(launch: Launch, tilings: Sequence[Tiling], sizes: Sizes) -> Estimat
     if parts > max(least / 8, 1 << 20):  # Memory must grow no faster than the job.
         seconds *= 4
     seconds *= _error_of_parts(tilings[0]) if tilings[0].launch.split else 1
+    seconds *= _error_of_avx512(tilings[0], sizes, least) if tilings[0].target.masks_are_free else 1
     arithmetic = sum(PRIMITIVES[n.primitive].cost * volume(n.axes, sizes) for n in launch.nodes if isinstance(n, Map))
     limit = max(least / _BYTES_A_CYCLE[_level(least)], arithmetic / tilings[0].register_lanes / ISSUE) / _HERTZ / CORES
     first, length = tilings[0], tilings[0].launch.length(sizes)

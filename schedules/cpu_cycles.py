@@ -174,7 +174,7 @@ def _weave_cycles(tiling: Tiling, stage: Stage, extents: Sizes) -> float:
     lane, channels = stage.lane or "", extents[tiling.schedule.channels or ""]
     vectors = math.ceil(extents[lane] / tiling.width(stage)) * volume(stage.domain - {lane}, extents)
     in_pieces = lane != tiling.launch.sweep and tiling.launch.sweep in stage.domain
-    return vectors * (16 if in_pieces else 5 + channels) / ISSUE + 10
+    return vectors * (8 + tiling.register_lanes if in_pieces else 5 + channels) / ISSUE + 10
 
 
 def nest_cycles(tiling: Tiling, nest: Stage | Transpose, extents: Sizes, sizes: Sizes) -> float:
