@@ -68,6 +68,15 @@ def recurrence(a, b, out):
 
 
 @compiled
+def reverse_recurrence(a, b, out):
+    for row in prange(a.shape[0]):
+        h = a.dtype.type(0)
+        for t in range(a.shape[1] - 1, -1, -1):
+            h = a[row, t] * h + b[row, t]
+            out[row, t] = h
+
+
+@compiled
 def recurrence_in_the_middle(a, b, out):
     for batch in prange(a.shape[0]):
         for d in range(a.shape[2]):

@@ -40,7 +40,7 @@ class Row:
     def label(self) -> str:
         shape = max((shape for _, shape in self.arguments), key=np.prod)
         axis = f", axis {self.options['axis']}" if "axis" in self.options else ""
-        return f"{self.name} {'x'.join(map(str, shape))}{axis}"
+        return f"{self.name} {'x'.join(map(str, shape))}{axis}{', reverse' * ('reverse' in self.options)}"
 
     def like(self, dtype: str) -> "Row":
         return replace(self, dtype=dtype, target=1, tensors=True, numba=self.numba if dtype == "float64" else None)
@@ -77,6 +77,14 @@ def recurrence(*shape: int) -> Row:
     if axis == 1:
         row = replace(row, torch=peers.torch_recurrence_in_the_middle, numba=loops.recurrence_in_the_middle)
     return replace(row, options={"axis": 1} if axis == 1 else {}, target=2, loops_in_python=True)
+
+
+def reverse_recurrence(rows: int, length: int) -> Row:
+    def flipped(peer: Callable) -> Callable:
+        return lambda a, b: peer(a[:, ::-1], b[:, ::-1])[:, ::-1]
+
+    row = recurrence(rows, length)
+    return replace(row, jax=tuple(map(flipped, row.jax)), numba=loops.reverse_recurrence, options={"reverse": True})
 
 
 def selective_scan(b: int, d: int, t: int, n: int) -> Row:
@@ -137,6 +145,8 @@ def rows(seed: int) -> Iterator[Row]:
         yield softmax(shape)
     yield softmax((4096, 1024), tensors=True, fresh=True)
     yield softmax((8, 512, 1024), axis=1)
+    yield softmax((100_000, 3, 2), axis=1)
+    yield softmax((5000, 8, 8), axis=1)
     yield softmax((32, 128), target=1, tensors=True, fresh=True)
     yield log_softmax((4096, 1024))
     yield log_softmax((6000, 65))
@@ -147,9 +157,12 @@ def rows(seed: int) -> Iterator[Row]:
     for shape in ((1024, 8192), (128, 1000), (200_000, 12), (10_000, 17), (1, 1 << 24)):
         yield cumsum(shape)
     yield cumsum((4096, 2048), axis=0, fresh=True)
+    yield cumsum_in_the_middle(16, 20_000, 3)
+    yield cumsum_in_the_middle(192, 4, 2048)
     for shape in ((4096, 4096), (64, 2049), (200_000, 12), (100_000, 21), (1, 1 << 24), (8, 2048, 1024)):
         yield recurrence(*shape)
     yield replace(recurrence(2048, 2048), tensors=True, fresh=True)
+    yield reverse_recurrence(10_000, 300)
     yield from _users_kernels()
     draw = np.random.default_rng(seed)
     for make in (softmax, logsumexp, cumsum, lambda shape: recurrence(*shape)):
