@@ -27,6 +27,7 @@ _UNROLLS = (1, 2, 4, 8)
 _RESIDENT_TILES = (*(2**k for k in range(2, 10)), *(4**k for k in range(5, 11)))  # Few, so that lengths share code.
 _MOST_POSITIONS = 1 << 18  # In a block of several rows.
 _BLOCKS = ((64, (1, 16, 64, 256)), (256, (1, 4, 16, 64)), (1024, (1, 2, 4, 8, 16)), (math.inf, (1, 4, 16)))  # By tile.
+_JOINED_TILE, _JOINED_BLOCK = 32, 1024  # One pass over such short rows keeps nothing on chip.
 _TURNED_BLOCKS = (32, 64, 128, 256, 1024)
 _MOST_TURNED = 1 << 16  # Positions in such a block.
 _ON_CHIP_LIMIT = 1 << 24  # The most positions in a block's tile.
@@ -80,7 +81,8 @@ def _shapes(launch: Launch, sizes: Sizes, target: Target) -> Iterator[CpuSchedul
             width = register * unroll
             for tile, resident in tiles((64, 256, 1024) if launch.inner else (1024, 4096, 16384)):
                 blocks = (1, 4, 16) if launch.inner else next(found for most, found in _BLOCKS if tile <= most)
-                for block in sorted({min(block, count) for block in blocks}):
+                larger = [_JOINED_BLOCK] * (tile <= _JOINED_TILE and not (several or launch.inner))
+                for block in sorted({min(block, count) for block in (*blocks, *larger)}):
                     fits = block == 1 or tile * block <= _MOST_POSITIONS
                     lanes = [tile * block if resident and not launch.inner and not launch.group else tile]
                     if width <= max(register, *lanes, *(size for _, size in launch.inner)) and fits:

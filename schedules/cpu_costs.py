@@ -222,9 +222,10 @@ def _error_of_avx512(tiling: Tiling, sizes: Sizes, size: int) -> float:
     """Its arithmetic leaves less time to hide what is out of memory order. `size` is that of all arrays."""
     launch, schedule = tiling.launch, tiling.schedule
     if tiling.turned:
-        return 1.1 if launch.scans and 2 * size > CACHE_BYTES[_MEMORY - 1] else 1
+        room = CACHE_BYTES[_MEMORY - 1] * (0.6 if schedule.tile >= tiling.register_lanes else 1)
+        return 1.2 if launch.scans and size > room else 1
     if schedule.lanes != schedule.rows:
-        return 1
+        return 0.92 if launch.scans and tiling.rows_a_vector > 1 else 1
     crowds = schedule.block >= _CROWDED_BLOCK and len(passes(launch)) > 1
     return (1.25 if crowds else 1) * (1.2 if not schedule.resident and launch.length(sizes) <= BAND else 1)
 

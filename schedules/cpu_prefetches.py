@@ -61,7 +61,7 @@ def _turned(tiling: Tiling) -> Iterator[Prefetch]:
     for array in (array for array in (*tiling.launch.reads, *tiling.launch.writes) if array in tiling.turned):
         if array in tiling.launch.reads:
             yield Prefetch(busiest, array, rows, schedule.block if len(stages) > 1 else tiling.width(busiest))
-        else:
+        elif len(stages) > 1 or schedule.streaming or not tiling.target.masks_are_free:  # Else it only costs time.
             yield Prefetch(busiest, array, rows, tiling.width(busiest) if array in busiest.arrays else 0)
 
 

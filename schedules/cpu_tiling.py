@@ -122,7 +122,7 @@ class Tiling:
     @cached_property
     def pipeline(self) -> Pipeline:
         schedule = self.schedule
-        short = self._rows_a_vector > 1 or bool(self.turned) or has_short_columns(self.launch, schedule)
+        short = self.rows_a_vector > 1 or bool(self.turned) or has_short_columns(self.launch, schedule)
         lends = bool(schedule.lanes) and not (schedule.resident or schedule.streaming or self.launch.split)
         lends, deep = lends and not self.woven, _is_deep(self.launch, schedule)
         staging = Staging(schedule.rows, schedule.lanes, schedule.resident, short, lends, deep, self.woven)
@@ -150,7 +150,7 @@ class Tiling:
         return along and self.schedule.resident and not (launch.inner or launch.group or launch.split)
 
     @cached_property
-    def _rows_a_vector(self) -> int:
+    def rows_a_vector(self) -> int:
         schedule = self.schedule
         fitting = self.register_lanes * schedule.unroll // schedule.tile
         return min(max(fitting, 1), schedule.block) if self._plain_rows and schedule.tile >= LEAST_SIDE else 1
@@ -162,7 +162,7 @@ class Tiling:
 
     def pack(self, stage: Stage) -> int:
         """How many rows each vector of a stage holds."""
-        return self._rows_a_vector if self.has_whole_rows(stage) else 1
+        return self.rows_a_vector if self.has_whole_rows(stage) else 1
 
     def careful(self) -> "Tiling":
         """How a row is redone: by itself, with no vectors."""

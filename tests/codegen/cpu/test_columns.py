@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from scipy import special
-from support.backends import WITHOUT_MASKS, assert_close, normal, slow
+from support.backends import CPUS, WITHOUT_MASKS, assert_close, normal, slow
 
 import scanfold as sf
 from scanfold.schedules.cpu_tiling import Tiling, has_short_columns
@@ -34,6 +34,14 @@ def test_a_ragged_end_touches_nothing_beyond_it(target, dtype):
         x = before_a_forbidden_page((np.arange(3 * width).reshape(3, width) % 13).astype(dtype))
         out = before_a_forbidden_page(np.zeros_like(compiled(x, axis=0)))
         np.testing.assert_array_equal(compiled(x, axis=0, out=out).astype(float), x.astype(float).cumsum(0))
+
+
+@pytest.mark.parametrize("target", CPUS, ids=str)
+def test_a_ragged_end_that_is_scaled_in_place_touches_nothing_beyond_it(target):
+    compiled = across(sf.ops.softmax, normal(20, 40), tile=4, target=target)
+    for width in range(2, 41):
+        x, out = (before_a_forbidden_page(normal(20, width)) for _ in range(2))
+        assert_close(compiled(x, axis=0, out=out), special.softmax(x.astype(float), axis=0))
 
 
 def test_a_short_sum_that_leaves_the_range_of_float32_comes_back():

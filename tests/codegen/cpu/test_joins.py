@@ -54,6 +54,11 @@ def test_nothing_is_written_between_or_around_the_rows(read, written, streaming)
         assert (memory == 7).all()
 
 
+def test_rows_that_the_last_cache_has_room_for_are_right_in_a_streaming_schedule():
+    x = np.round(normal(140_001, 17) * 9)
+    np.testing.assert_array_equal(joined(sf.ops.cumsum, x, tile=32, rows="_0", streaming=True)(x), x.cumsum(-1))
+
+
 def test_a_special_value_stays_in_its_row():
     a, b = np.abs(np.tanh(normal(512, 21))) / 2 + 0.5, normal(512, 21, seed=1)
     a[[3, 140], [20, 0]], b[[17, 290], [20, 0]] = (np.nan, np.inf), (np.inf, np.nan)
