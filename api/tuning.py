@@ -86,7 +86,10 @@ def _measured(
     if device == "cpu" and 3 * contest.traffic > memory:
         needed = f"{spell_bytes(3 * contest.traffic)}, three times its arguments and results"
         raise ArgumentError(f"tuning may take {needed}, but this machine has {spell_bytes(memory)}. Use fewer rows")
-    data, corner = workload(problem, values, choices.solve(contest.schedules[0]).fixed_sizes)
+    fixed = choices.solve(contest.schedules[0]).fixed_sizes
+    if device == "cpu" and choices.main and (channels := choices.main.channels):  # Some candidates compile them in.
+        fixed[channels] = problem.sizes[channels]
+    data, corner = workload(problem, values, fixed)
     setting = problem.sizes, corner, problem.strides, device, get_num_threads()
     candidates = [Candidate(choices, schedule, *setting) for schedule in contest.schedules]
     outcomes: dict[int, Outcome] = {}

@@ -176,11 +176,14 @@ def adapt(launch: Launch, sizes: Sizes, schedule: Schedule, target: Target) -> S
             f"`{name}` must be a power of two",
         )
     require(schedule.unroll in _UNROLLS, f"`unroll` must be one of {_UNROLLS}")
-    if named := schedule.channels:
-        require(named in launch.parallel or named[0] == "_", f"`channels` must be one of {[None, *launch.parallel]}")
+    if (named := schedule.channels) is not None:
+        known = named in launch.parallel or str(named).startswith("_")
+        require(known, f"`channels` must be one of {[None, *launch.parallel]}")
         channels = launch.channels  # Other arguments may have them elsewhere, or have too many.
-        along = (channels or launch.sweep) if schedule.lanes == named else schedule.lanes
-        schedule, launch = replace(schedule, lanes=along, channels=channels), launch.holding(channels, sizes)
+        rows = named if channels and schedule.rows == channels else schedule.rows
+        along = {schedule.rows: rows, named: channels or launch.sweep}.get(schedule.lanes, schedule.lanes)
+        schedule = replace(schedule, lanes=along, rows=rows, channels=channels)
+        launch = launch.holding(channels, sizes)
     allowed = [launch.group.axis] if launch.group else [None, *launch.parallel]
     if schedule.rows not in allowed and (schedule.rows is None or schedule.rows.startswith("_")):
         # Batch axes are numbered, and other arguments may have fewer.

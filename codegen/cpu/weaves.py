@@ -24,6 +24,9 @@ _AHEAD = 8192  # Bytes.
 def weave(nests: Nests, stage: Stage, by_lanes: Callable[[], None]) -> None:
     """`by_lanes` is for arrays with gaps, and for less than a vector."""
     weaver, machine = _Weaver(nests, stage), nests.arithmetic.builder
+    if weaver.deep and weaver.width < LEAST_SIDE:
+        by_lanes()
+        return
     with machine.when(weaver.fits()), nests.loops(weaver.outer) as at:
         weaver.run(at)
     with machine.otherwise():
@@ -50,7 +53,7 @@ class _Weaver:
         extent, step = self.nests.extent, self.nests.arrays.stride(self.array, self.sweep if self.deep else self.lane)
         fits = step.equals(self.channels) & (extent[self.lane] >= self.width)
         if self.deep:
-            return fits & (extent[self.sweep] * self.channels >= LEAST_SIDE) & (self.width >= LEAST_SIDE)
+            return fits & (extent[self.sweep] * self.channels >= LEAST_SIDE)
         return fits
 
     def run(self, at: dict[str, Value]) -> None:

@@ -8,6 +8,7 @@ import pytest
 import scanfold as sf
 from scanfold import tuning
 from scanfold.runtime.rigs import Rig
+from scanfold.schedules.choice import Choices
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,16 @@ def test_it_times_schedules_on_copies_and_later_calls_take_the_best(tmp_path):
     assert "of the limit, which is estimated" in str(report)
     report.plot(tmp_path / "trials.svg")
     assert "a plain copy (measured)" in (tmp_path / "trials.svg").read_text()
+
+
+def test_channels_that_only_a_later_candidate_compiles_in_keep_their_number(monkeypatch):
+    def two(choices, ranked=Choices.ranked):
+        found = ranked(choices)
+        return [next(p for p in found if p[0].split and bool(p[0].channels) == held) for held in (False, True)]
+
+    monkeypatch.setattr(Choices, "ranked", two)
+    report = sf.ops.cumsum.tune(sf.like((20_000, 24)), axis=0, budget=60)
+    assert [trial.problem for trial in report.trials] == ["", ""]
 
 
 def test_ctrl_c_keeps_the_best_so_far(monkeypatch):

@@ -118,5 +118,29 @@ def test_other_registers(lanes, target):
     assert "shufflevector" in holding(running, sf.like((40, 50, 3)), lanes=lanes, target=target).source
 
 
+@pytest.mark.parametrize("target", ["aarch64", slow("x86-64-v2")])
+def test_registers_of_two_lanes(target):
+    assert "double" in holding(running, sf.like((40, 50, 3), "float64"), lanes="b", target=target).source
+
+
+def test_a_block_of_one_row():
+    x = normal(40, 20, 3)
+    compiled = running.compile(x, schedule=sf.CpuSchedule("b", "b", channels="c"))
+    assert_close(compiled(x), x.astype(np.float64).cumsum(1))
+
+
+@LANES
+def test_the_schedule_takes_channels_where_its_rows_were(lanes):
+    compiled, x = holding(running, normal(40, 20, 3), lanes=lanes), np.asfortranarray(normal(3, 40, 50))
+    assert_close(compiled(x), x.astype(np.float64).cumsum(1))
+
+
+def test_a_listed_schedule_takes_a_broadcast_batch():
+    x = normal(7, 33, 9)
+    compiled = sf.ops.cumsum.compile(x, axis=1, schedule=sf.ops.cumsum.schedules(x, axis=1)[0])
+    x = np.broadcast_to(x[:1], x.shape)
+    assert_close(compiled(x, axis=1), x.astype(np.float64).cumsum(1))
+
+
 def test_few_channels_are_held_by_default():
     assert sf.ops.softmax.schedules(sf.like((50_000, 3, 2)), axis=1)[0].channels == "_1"
