@@ -19,7 +19,7 @@ from scanfold.schedules.targets import Target
 _STREAM_AHEAD = 2048  # Bytes.
 _REGISTERS_AHEAD = 48
 _WIDE_ROW = 8192  # Bytes. A scan's states take room too, so half of that is wide for one whose arrays are in cache.
-_SHORT_SWEEP = 16384  # Bytes.
+_SHORT_SWEEP = 16384  # Bytes. Along the lanes half of that, or the next row floods the first cache.
 _CROWDING = 1 << 20  # The bytes of a tile that leaves no room in cache for the next one.
 
 
@@ -135,7 +135,8 @@ def _just_ahead(tiling: Tiling, stage: Stage, array: Array) -> Prefetch:
     along = Prefetch(stage, array, sweep, -distance if stage.reverse else distance)
     across = stage.lane == tiling.schedule.rows
     sweep_bytes = held(array, tiling.extents) // (1 if across else tiling.schedule.block)
-    if not (stage.reverse and tiling.schedule.resident and sweep_bytes <= _SHORT_SWEEP):
+    most = _SHORT_SWEEP // 2 if stage.lane == sweep else _SHORT_SWEEP
+    if not (stage.reverse and tiling.schedule.resident and sweep_bytes <= most):
         return along
     # What lies before a short sweep is done already. The next one lies after it, unless other columns come first.
     onward = tiling.schedule.tile + distance

@@ -17,7 +17,7 @@ def fetched(shape, schedule, target, **options):
 
 
 @TARGETS
-@pytest.mark.parametrize(("tile", "onward"), [(512, True), (16384, False)])
+@pytest.mark.parametrize(("tile", "onward"), [(512, True), (4096, False), (16384, False)])
 def test_a_short_reverse_row_fetches_the_next_and_a_long_one_itself(tile, onward, target):
     found = fetched((64, tile), sf.CpuSchedule("t", "_0", 4, tile, 2, True), target, reverse=True)
     assert len(found) == 3
